@@ -8,7 +8,7 @@ _EXTRAS = {
     "onnx": "onnx",
     "triton": "triton",
     "plotly": "report",
-    **dict.fromkeys(("chardet", "fastexcel", "polars", "xlsxwriter"), "tasks"),
+    **dict.fromkeys(("chardet", "fastexcel", "polars", "portalocker", "xlsxwriter"), "tasks"),
     **dict.fromkeys(("rapidfuzz", "sacrebleu", "sentencepiece", "soundfile", "soxr"), "tasks"),
 }
 

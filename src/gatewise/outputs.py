@@ -15,7 +15,7 @@ StrPath = str | os.PathLike[str]
 
 def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
     """Raises `InputError` unless `path` can be written and is none of `inputs`, under any name."""
-    with _reporting(path):
+    with reporting_write_errors(path):
         target = Path(path).resolve()
         if target.exists():
             if not target.is_file():
@@ -33,7 +33,7 @@ def write_atomically(path: StrPath, content: bytes) -> None:
     target = Path(path).resolve()
     # Not mkstemp: its files are private, where a new output should follow the umask.
     draft = target.with_name(f".gatewise-{secrets.token_hex(8)}.tmp")
-    with _reporting(path):
+    with reporting_write_errors(path):
         try:
             with draft.open("xb") as file:
                 if target.exists():
@@ -47,7 +47,7 @@ def write_atomically(path: StrPath, content: bytes) -> None:
 
 
 @contextmanager
-def _reporting(path: StrPath) -> Iterator[None]:
+def reporting_write_errors(path: StrPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:

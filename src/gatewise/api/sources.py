@@ -42,7 +42,9 @@ def save(source: Any, path: StrPath, *, input_size: int | None = None) -> None:
     """
     if isinstance(source, str | os.PathLike):
         check_output(path, [source])
-    if type(source).__module__.startswith("gatewise.tasks.") and not is_onnx(path):
+    # An estimator can only come from a process that has loaded the tasks.
+    tasks = sys.modules.get("gatewise.tasks.estimator")
+    if tasks and isinstance(source, tasks.Estimator) and not is_onnx(path):
         source.save(path)
     elif is_onnx(path):
         from gatewise.export.onnx.writing import write_model

@@ -13,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 from gatewise.cli.options import given, with_overrides, with_settings
+from gatewise.cli.replacing import check_replaces_no_model, check_replaces_only_a_model
 from gatewise.cli.terminal import printable, say
 from gatewise.errors import InputError
 from gatewise.outputs import check_output, write_atomically
@@ -38,7 +39,9 @@ READING_OPTIONS = ("target", "text", "audio", "source", "id", "time", "features"
 
 
 def _add_training(task: Task) -> None:
-    @train.command(task.command, help=f"{task.summary} Ctrl-C stops early and keeps the best model so far.")
+    @train.command(
+        task.command, help=f"{task.summary} Ctrl-C or SIGTERM stops early and keeps the best model so far."
+    )
     @with_settings(fields(task.settings_type))
     def command(
         data: Annotated[Path, Argument(metavar="DATA", help=task.data)],
@@ -51,11 +54,14 @@ def _add_training(task: Task) -> None:
     ) -> None:
         inputs = [data, valid, options.get("vectors"), options["cell"].rpartition(":")[0]]
         check_output(output, filter(None, inputs))
+        check_replaces_only_a_model(output)
         _train(task.estimator_type(**given(options)), data, valid, output, resume)
 
 
 def _train(model: Any, data: Path, valid: Path | None, output: Path, resume: bool) -> None:
     from gatewise.cli.progress import say_outcome, shown_progress
+    from gatewise.tasks.earlier_work import destination, locked
+    from gatewise.tasks.interrupts import deferred_interrupts
     from gatewise.tasks.processes import is_first
 
     checkpoint = output.with_name(f"{output.name}.checkpoint")
@@ -63,20 +69,21 @@ def _train(model: Any, data: Path, valid: Path | None, output: Path, resume: boo
         logging.getLogger("gatewise").setLevel(logging.ERROR)
         model.fit(data, valid=valid, checkpoint=checkpoint, resume=resume)
         return
-    with shown_progress() as progress:
-        model.fit(data, valid=valid, progress=progress, checkpoint=checkpoint, resume=resume)
-    say_outcome(model.history)
-    if model.history.stop == "diverged" and output.exists():
-        spare = output.with_name(f"{output.name}.diverged")
-        model.save(spare)
-        raise InputError(f"{output} is left as it was; the best weights of this run are in {spare}")
-    model.save(output)
-    say(f"saved {output}")
-    if model.history.stop not in ("interrupted", "max_time"):
-        checkpoint.unlink(missing_ok=True)
-    elif checkpoint.exists():
-        say(f"--resume goes on from {checkpoint}")
-    if model.history.stop == "interrupted":
+    with locked(output):
+        with shown_progress() as progress:
+            model.fit(data, valid=valid, progress=progress, checkpoint=checkpoint, resume=resume)
+        with deferred_interrupts():
+            say_outcome(model.history)
+            path, stop = destination(output, model.history), model.history.stop
+            model.save(path)
+        if stop == "diverged" and path != output:
+            raise InputError(f"{output} is left as it was; the best weights of this run are in {path}")
+        say(f"saved {path}" + f"; {output} is left as it was" * (path != output))
+        if stop not in ("interrupted", "max_time"):
+            checkpoint.unlink(missing_ok=True)
+        elif checkpoint.exists():
+            say(f"--resume goes on from {checkpoint}")
+    if stop == "interrupted":
         raise typer.Exit(_INTERRUPTED_STATUS)
 
 
@@ -139,6 +146,7 @@ def predict(
     """Write a model's answers for DATA."""
     if output is not None:
         check_output(output, [model, data])
+        check_replaces_no_model(output)
     content = load_estimator(model, device).predict_bytes(data, output, **given(options))
     if output is not None:
         write_atomically(output, content)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from gatewise.cli.replacing import check_replaces_only_a_model
 from gatewise.cli.terminal import say
 from gatewise.errors import InputError
 from gatewise.outputs import check_output
@@ -40,5 +41,7 @@ def export(
         raise InputError("--cpu, --prefix and --precision are for an object file; name its --target")
     if output.suffix.lower() not in (".onnx", ".safetensors"):
         raise InputError(f"{output} should end in .onnx or .safetensors; an object file needs --target")
+    if output.suffix.lower() == ".safetensors":
+        check_replaces_only_a_model(output)
     save(model, output)
     say(f"wrote {output}")

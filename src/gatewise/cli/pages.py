@@ -8,6 +8,7 @@ from typer import Option
 
 from gatewise.cli.commands import READING_OPTIONS, Data, Model
 from gatewise.cli.options import given, with_overrides
+from gatewise.cli.replacing import check_replaces_no_model
 from gatewise.cli.terminal import say
 from gatewise.errors import InputError
 from gatewise.outputs import check_output
@@ -35,6 +36,7 @@ def inspect(
 ) -> None:
     """Write a page that shows how a model learnt, where it errs, and its gates and gradients."""
     check_output(output, [model, data])
+    check_replaces_no_model(output)
     rows, span = _example_numbers(examples), _step_range(steps)
 
     from gatewise.report.inspection import inspect
@@ -72,5 +74,6 @@ def lab(
     from gatewise.report.lab import lab
 
     check_output(output)
+    check_replaces_no_model(output)
     lab(language).save(output)
     say(f"wrote {output}")

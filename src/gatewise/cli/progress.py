@@ -34,7 +34,9 @@ class _BarProgress(Progress):
 def shown_progress() -> Iterator[Progress]:
     columns = ("{task.description}", rich.progress.BarColumn(), rich.progress.TaskProgressColumn())
     hidden = not console.is_terminal
-    with rich.progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+    with rich.progress.Progress(
+        *columns, console=console, transient=True, disable=hidden, redirect_stderr=False
+    ) as bar:
         yield _BarProgress(bar)
 
 

@@ -1,12 +1,30 @@
 """Messages on standard error. Users' text is shown as it is: never as markup or as terminal commands."""
 
 import logging
+import os
 import re
+import sys
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.text import Text
 
-console = Console(stderr=True)
+
+class _StandardError:
+    """A terminal or pipe that has closed loses the messages, and must not cost a run its model."""
+
+    def write(self, text: str) -> None:
+        try:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+
+console = Console(file=cast(IO[str], _StandardError()))
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

@@ -41,6 +41,12 @@ def is_audio(cell: Any) -> bool:
     return is_path(cell) and suffix_of(str(cell).strip()) in AUDIO_SUFFIXES
 
 
+def check_model_rate(rate: Any) -> None:
+    """A model file may declare any rate, and each sound would be resampled to it."""
+    if rate not in RATES:
+        raise ValueError(f"its sample rate is not one of {RATES}")
+
+
 class Framer:
     """Turns samples into (frames, MELS). The frames do not depend on how the samples are cut into blocks."""
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from gatewise.errors import InputError
 from gatewise.outputs import StrPath
 from gatewise.runtime.modelfile import ModelFile, interpreting
+from gatewise.tasks.earlier_work import set_aside
 from gatewise.tasks.history import History
 from gatewise.tasks.processes import Processes
 
@@ -47,6 +48,20 @@ class Checkpoint:
         self._path, self._processes = Path(path), processes
         self._run = json.loads(json.dumps(run | {"processes": processes.count}))
         self._due = 0.0
+
+    def set_aside_earlier(self) -> None:
+        """A fresh run leaves another run's checkpoint whole, under another name."""
+
+        def move() -> None:
+            if self._path.exists():
+                log.warning(
+                    "starting afresh; the earlier checkpoint is kept as %s. To go on from it instead, "
+                    "give it the name %s again and use --resume",
+                    set_aside(self._path),
+                    self._path.name,
+                )
+
+        self._processes.from_first(move)
 
     def is_due(self) -> bool:
         return self._processes.rank == 0 and time.monotonic() >= self._due

@@ -10,7 +10,7 @@ import numpy as np
 
 from gatewise.data import columns
 from gatewise.data.features import FeaturedTexts
-from gatewise.data.labels import Label, class_numbers, find_classes, label_key, read_labels
+from gatewise.data.labels import MAX_CLASSES, Label, class_numbers, find_classes, label_key, read_labels
 from gatewise.data.lexicon import Lexicon
 from gatewise.data.numbers import numeric_columns
 from gatewise.data.ragged import Ragged
@@ -21,6 +21,7 @@ from gatewise.data.texts import ColumnNames, read_labelled_texts, read_texts
 from gatewise.data.words import split_words
 from gatewise.errors import InputError
 from gatewise.tasks import signal_network
+from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.objective import Loss, Objective, Plan, in_batches
 from gatewise.tasks.scores import classification_scores
@@ -139,6 +140,9 @@ class Classifier(Estimator):
         network = self._network = self._build()
         network.encoder.scaling.measure(training.frames.values)
         return Objective(network, training, examples.take(np.flatnonzero(held)), self.settings.batch_size)
+
+    def _check_schema(self) -> None:
+        check_within("number of labels", len(self.classes), 2, MAX_CLASSES)
 
     def _build(self) -> Any:
         schema = self.schema

@@ -1,10 +1,11 @@
 """What every task shares: fitting, saving and loading, and the way from data to a network's batches."""
 
+import copy
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -19,7 +20,9 @@ from gatewise.outputs import StrPath, check_output
 from gatewise.runtime.model import Model, UnsupportedError
 from gatewise.runtime.modelfile import ModelFile, interpreting
 from gatewise.tasks.checkpoint import Checkpoint, fingerprint
+from gatewise.tasks.declared_sizes import AllocationLimit
 from gatewise.tasks.devices import find_device, seeded, suited_precision, working_on
+from gatewise.tasks.earlier_work import keep_finished_model, locked
 from gatewise.tasks.history import History, Progress
 from gatewise.tasks.objective import Examples, Objective, in_batches
 from gatewise.tasks.processes import Processes, is_first, joined
@@ -48,6 +51,13 @@ class Estimator:
 
     def __init__(self, **options: Any) -> None:
         self._asked = self.settings_type().changed(options)
+        self._forget()
+
+    def _forget(self) -> None:
+        """Drops all that was learnt. What a subclass keeps besides stays."""
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(self, name)
         self.settings: Any = self._asked
         self.history = History()
         self.schema: dict[str, Any] = {}
@@ -69,21 +79,26 @@ class Estimator:
     ) -> Self:
         """Trains afresh. `valid` is data or `(data, targets)`; without it, a part of `data` serves.
 
-        Ctrl-C ends training early and keeps the best weights; `history.stop` says what ended it. With
-        `checkpoint`, the run's state goes to that file as it trains, and `resume` goes on from there.
+        Ctrl-C or SIGTERM ends training early and keeps the best weights; `history.stop` says what ended it.
+        With `checkpoint`, the run's state goes to that file as it trains, and `resume` goes on from there.
         """
         started = time.monotonic()
         if resume and checkpoint is None:
             raise InputError("resume needs checkpoint=, the file that the earlier run wrote")
         # A failure must leave this model as it was.
-        fresh = type(self)()
-        fresh._asked, fresh.settings = self._asked, self._asked.changed(options)
+        fresh = copy.copy(self)
+        fresh._forget()
+        fresh.settings = self._asked.changed(options)
+        if isinstance(fresh.settings.cell, StoredCell):
+            fresh.settings.cell.require_initial_values()
         valid = valid if valid is None or isinstance(valid, tuple) else (valid, None)
         fresh._note_inputs(data, valid and valid[0], getattr(fresh.settings, "vectors", None))
         if checkpoint is not None:
             check_output(checkpoint, fresh._inputs)
         device, processes = fresh.settings.device, joined()
-        with seeded(fresh.settings.seed, device) as rng, working_on(device):
+        with seeded(fresh.settings.seed, device) as rng, working_on(device), ExitStack() as locks:
+            if checkpoint is not None:
+                processes.from_first(lambda: locks.enter_context(locked(checkpoint)))
             objective = fresh._objective(data, targets, valid, rng)
             fresh._network = objective.network
             fresh.settings = fresh.settings.filled(precision=suited_precision(objective.network, device))
@@ -153,20 +168,26 @@ class Estimator:
         except UnsupportedError as reason:
             log.debug("%s", reason)
         if is_first():
+            keep_finished_model(path, self.history)
             stored.write(path)
 
     @classmethod
-    def load(cls, path: StrPath, *, device: str = "cpu") -> Self:
+    def load(cls, path: StrPath, *, device: str = "cpu", **arguments: Any) -> Self:
+        """`arguments` are those that a subclass's constructor adds."""
         find_device(device)
-        stored = ModelFile.read(path, cls.kind)
+        if options := sorted(arguments.keys() & vars(cls.settings_type()).keys()):
+            raise InputError(f"{options[0]} cannot change once the model is trained; give it to fit")
+        self, stored = cls(**arguments), ModelFile.read(path, cls.kind)
         with interpreting(path):
             config, tensors = stored.config, stored.tensors
             cell = {"cell": StoredCell(config["cell"])} if config["cell"] else {}
-            self = cls(**config["settings"] | cell, device=device)
+            self._asked = cls.settings_type().changed(config["settings"] | cell | {"device": device})
+            self._forget()
             self.schema = dict(config["schema"])
             self.history = History.described(config["history"], tensors)
             self._arrays = {name: array for name, array in tensors.items() if name.startswith("data.")}
-            with seeded(0):
+            self._check_schema()
+            with seeded(0), AllocationLimit(tensors.values()):
                 network = self._network = self._build()
             network.load_state_dict({name: torch.from_numpy(tensors[name]) for name in network.state_dict()})
             network.to(find_device(device)).eval()
@@ -179,6 +200,9 @@ class Estimator:
     def _build(self) -> Any:
         """An untrained network, from `settings`, `schema` and `_arrays` alone."""
         raise NotImplementedError
+
+    def _check_schema(self) -> None:
+        """Raises `ValueError` for a size in a file's schema that training never gives and no weight shows."""
 
     def _examples(self, data: Any, targets: Any, chosen: Any) -> Examples:
         raise NotImplementedError
@@ -194,15 +218,19 @@ class Estimator:
 
     @contextmanager
     def _using(self, data: Any, options: Mapping[str, Any]) -> Iterator[Any]:
-        """Yields the settings of one call. Its columns are only those that the call names."""
+        """Yields the settings of one call."""
         self.network.eval()
         self._note_inputs(data)
         with torch.no_grad(), working_on(self.settings.device):
-            yield replace(self.settings, **dict.fromkeys(self.settings.columns())).changed(options)
+            yield self.settings.for_call(options)
 
     def _given_validation(self, valid: tuple[Any, Any]) -> Any:
         """Its columns are found as for any later data, from what the schema noted."""
         return self._examples(*valid, self.settings_type())
+
+    def _refuse_targets(self, targets: Any) -> None:
+        if targets is not None:
+            raise InputError(f"a {type(self).__name__} finds its answers in the data; leave out the targets")
 
     def _note_inputs(self, *sources: Any) -> None:
         self._inputs += {Path(each).absolute() for each in sources if is_path(each)} - set(self._inputs)

@@ -15,6 +15,7 @@ from gatewise.data.seasons import find_season, suited_lags
 from gatewise.data.series import MAX_STEPS, Series, continued, read_series
 from gatewise.data.table import Table, distinct_names
 from gatewise.errors import InputError
+from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.devices import seeded
 from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.forecast_network import ForecastNetwork
@@ -38,6 +39,7 @@ _VALIDATION_WINDOWS, _VALIDATION_PATHS = 400, 32
 _FEWEST_SPARED_STEPS, _ENOUGH_SPARED_STEPS = 6, 200
 _PATHS_IN_A_BATCH = 4096
 _FEW_VALUES = 2000
+_MOST_CONTEXT, _MOST_REACH, _MOST_LAGS = 200, 2000, 100
 # Whole numbers around this size or less are modelled as counts.
 _LARGEST_USUAL_COUNT = 20
 
@@ -92,6 +94,7 @@ class Forecaster(Estimator):
         """
         if windows is not None and not (isinstance(windows, Integral) and windows >= 1):
             raise InputError(f"windows must be a whole number from 1, not {windows!r}")
+        self._refuse_targets(targets)
         self._note_inputs(history)
         with self._using(data, options) as chosen:
             held = self._held_out(
@@ -111,6 +114,7 @@ class Forecaster(Estimator):
         return {name: paths[row] for row, name in enumerate(windows.series.ids)}
 
     def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> Objective:
+        self._refuse_targets(targets)
         series = read_series(data, self.settings, {})
         lengths = series.ends - series.beginnings
         if lengths.max() < 2:
@@ -190,14 +194,14 @@ class Forecaster(Estimator):
             distribution="negative-binomial" if are_counts and is_small else "student-t"
         )
         is_counted = self.settings.distribution == "negative-binomial"
-        context = int(np.clip(max(settings.horizon, 2 * settings.season), 16, 200))
+        context = int(np.clip(max(settings.horizon, 2 * settings.season), 16, _MOST_CONTEXT))
         self.schema = {
             "layout": series.layout,
             "horizon": settings.horizon,
             "season": settings.season,
             "context": context,
             # The steps before the origin that set a window's scale.
-            "reach": max(context, min(7 * settings.season, length // 2, 2000)),
+            "reach": max(context, min(7 * settings.season, length // 2, _MOST_REACH)),
             "lags": suited_lags(settings.season, length),
             "cycles": series.frequency.cycles(int(ends.max())),
             "counts": is_counted,
@@ -208,6 +212,19 @@ class Forecaster(Estimator):
             "direct": any(each["role"] == "past" for each in series.layout["covariates"]),
             "usual_spread": float(np.median(spreads[spreads > 0])) if spreads.any() else 1.0,
         }
+
+    def _check_schema(self) -> None:
+        schema, settings = self.schema, self.settings
+        if (schema["horizon"], schema["season"]) != (settings.horizon, settings.season):
+            raise ValueError("its schema and its settings differ in horizon or season")
+        for name in ("horizon", "season"):
+            check_within(name, schema[name], 1, MAX_STEPS)
+        check_within("context", schema["context"], 1, _MOST_CONTEXT)
+        check_within("reach", schema["reach"], 1, _MOST_REACH)
+        check_within("number of lags", len(schema["lags"]), 1, _MOST_LAGS)
+        for lag in schema["lags"]:
+            check_within("lag", lag, 1, MAX_STEPS)
+        check_within("step", schema["layout"]["frequency"]["size"], 1, 2**62)
 
     def _build(self) -> ForecastNetwork:
         return ForecastNetwork(self.schema, self.settings)

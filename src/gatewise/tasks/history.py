@@ -36,6 +36,14 @@ class History:
     losses: list[float] = field(default_factory=list)
     gradient_norms: list[float] = field(default_factory=list)
 
+    @property
+    def is_finished(self) -> bool:
+        return self.stop in ("epochs", "converged")
+
+    def continues(self, earlier: "History") -> bool:
+        """Whether `earlier` is this same run, stopped before its end."""
+        return not earlier.is_finished and self.losses[: len(earlier.losses)] == earlier.losses
+
     def closed_epoch(self, validation: dict[str, float], seconds: float) -> Epoch:
         """Records the steps since the last epoch as a new one."""
         start = self.epochs[-1].steps if self.epochs else 0

@@ -187,6 +187,7 @@ class LanguageModel(Estimator):
         return Writer(self.causal_network(), self.vocabulary)
 
     def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> Objective:
+        self._refuse_targets(targets)
         settings, blocks = self.settings, read_corpus(data, self.settings.text)
         self.schema["vocabulary"] = learn_vocabulary(
             blocks, settings.unit, settings.vocabulary, drop_rare=True
@@ -219,6 +220,7 @@ class LanguageModel(Estimator):
         return LanguageNetwork(len(self.vocabulary), self.settings)
 
     def _examples(self, data: Any, targets: Any, chosen: Any) -> Stretches:
+        self._refuse_targets(targets)
         blocks = read_corpus(data, chosen.text, self.settings.text)
         tokens = encode_corpus(blocks, self.vocabulary)
         marked = sum(block.count(UNKNOWN_WORD) for block in blocks) if self.vocabulary.unit == "word" else 0

@@ -1,12 +1,13 @@
 """One update for a whole network, at a cost that does not grow with the size of its embedding tables."""
 
 import math
-from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from gatewise.errors import InputError
 from gatewise.tasks.history import MAX_GRADIENT_NORM
 
 _EMBEDDING_RATE_FACTOR = 6.0
@@ -20,11 +21,10 @@ class Optimiser:
         tables = [each.weight for each in network.modules() if isinstance(each, nn.Embedding) and each.sparse]
         self._row_squares = {table: table.new_zeros(len(table)) for table in tables}
         dense = [each for each in network.parameters() if each not in self._row_squares]
-        # Matrices come first: only they decay.
+        # Only matrices decay. Checkpoints hold the state in this order.
         self.dense = sorted(dense, key=lambda weight: weight.dim() < 2)
         self.tables = tables
-        matrices = sum(weight.dim() >= 2 for weight in dense)
-        self._groups = (slice(matrices), weight_decay), (slice(matrices, None), 0.0)
+        self._decays = [weight_decay if weight.dim() >= 2 else 0.0 for weight in self.dense]
         self._means = [torch.zeros_like(weight) for weight in self.dense]
         self._squares = [torch.zeros_like(weight) for weight in self.dense]
         self._steps = [weight.new_zeros((), dtype=torch.float32) for weight in self.dense]
@@ -34,14 +34,16 @@ class Optimiser:
         return [*self._means, *self._squares, *self._steps, *self._row_squares.values()]
 
     def gradients(self, loss: Tensor | None) -> tuple[list[Tensor], list[Tensor | None]]:
-        """For the dense weights, and for the tables: None for one that the batch never reached."""
-        weights = [*self.dense, *self.tables]
-        found: Sequence[Tensor | None] = [None] * len(weights)
-        if loss is not None:
+        """For the dense weights, and for the tables: None for one that is frozen or was not reached."""
+        weights = [weight for weight in (*self.dense, *self.tables) if weight.requires_grad]
+        if not weights:
+            raise InputError("every parameter of the network is frozen, so there is nothing to train")
+        found: dict[Tensor, Tensor | None] = {}
+        if loss is not None and loss.requires_grad:
             # backward() would forget that a sparse gradient is coalesced, and it would be sorted again.
-            found = torch.autograd.grad(loss, weights, allow_unused=True)
-        dense = [torch.zeros_like(w) if g is None else g for w, g in zip(self.dense, found, strict=False)]
-        return dense, list(found[len(dense) :])
+            found = dict(zip(weights, torch.autograd.grad(loss, weights, allow_unused=True), strict=True))
+        dense = [torch.zeros_like(w) if (g := found.get(w)) is None else g for w in self.dense]
+        return dense, [found.get(table) for table in self.tables]
 
     @torch.no_grad()
     def step(self, dense: list[Tensor], sparse: list[Tensor | None], scale: float, rate: float) -> float:
@@ -52,15 +54,23 @@ class Optimiser:
         shrink = scale * min(1.0, MAX_GRADIENT_NORM / (norm + 1e-6))
         # Two weights may share one gradient tensor, and fused Adam ignores strides.
         clipped = [(gradient * shrink).contiguous() for gradient in dense]
-        for group, decay in self._groups:
+        for decay in set(self._decays):
+            # A frozen weight must not move by decay or momentum either.
+            moves = [
+                w.requires_grad and own == decay for w, own in zip(self.dense, self._decays, strict=True)
+            ]
+            weights, gradients, means, squares, steps = (
+                list(compress(each, moves))
+                for each in (self.dense, clipped, self._means, self._squares, self._steps)
+            )
             # The function, not the class, which takes a second to import torch's compiler.
             adam(
-                self.dense[group],  # type: ignore[arg-type]
-                clipped[group],
-                self._means[group],
-                self._squares[group],
+                weights,
+                gradients,
+                means,
+                squares,
                 [],
-                self._steps[group],
+                steps,
                 fused=True,
                 decoupled_weight_decay=True,
                 amsgrad=False,

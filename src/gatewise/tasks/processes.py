@@ -77,16 +77,36 @@ class Processes:
 
 def is_first() -> bool:
     """Whether this is the process that writes, also before and after it is in a group."""
-    return Processes.current().rank == 0 and not (_is_launched() and int(os.environ["RANK"]))
-
-
-def _is_launched() -> bool:
-    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    is_launched = _is_one_of_several() and not _missing_variables()
+    return Processes.current().rank == 0 and not (is_launched and _number("RANK"))
 
 
 def joined() -> Processes:
     """Joins the group that `torchrun` describes, if there is one. It lasts until the program ends."""
-    if _is_launched() and not distributed.is_initialized():
-        distributed.init_process_group("gloo")
+    if _is_one_of_several() and not distributed.is_initialized():
+        advice = "start the processes with torchrun, or unset RANK to train alone"
+        if missing := _missing_variables():
+            raise InputError(f"RANK and WORLD_SIZE are set, and {' and '.join(missing)} not; {advice}")
+        if _number("RANK") >= _number("WORLD_SIZE"):
+            raise InputError(f"RANK must be less than WORLD_SIZE; {advice}")
+        try:
+            distributed.init_process_group("gloo")
+        except (ValueError, distributed.DistError) as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"cannot join the processes at MASTER_ADDR: {cause}; {advice}") from error
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
     return Processes.current()
+
+
+def _is_one_of_several() -> bool:
+    return bool(os.environ.get("RANK") and os.environ.get("WORLD_SIZE")) and _number("WORLD_SIZE") > 1
+
+
+def _missing_variables() -> list[str]:
+    return [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
+
+
+def _number(variable: str) -> int:
+    if not (text := os.environ[variable].strip()).isdecimal():
+        raise InputError(f"the environment variable {variable} must be a whole number, not {text!r}")
+    return int(text)

@@ -19,6 +19,7 @@ from gatewise.data.table import Table, listing
 from gatewise.data.tokens import END, UNKNOWN, Vocabulary, learn_vocabulary, split_tokens, vocabulary_of
 from gatewise.errors import InputError
 from gatewise.tasks.attention import AttentionNetwork, PairBatch, beam_search
+from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.objective import Objective, Plan, epochs_for, in_batches, mean_loss
 from gatewise.tasks.scores import error_rate
@@ -116,6 +117,9 @@ class Seq2Seq(Estimator):
             self._validation_scores,
             Plan(weight_decay=0.1),
         )
+
+    def _check_schema(self) -> None:
+        check_within("longest target", self.schema["longest"], 1, MAX_TOKENS + 1)
 
     def _build(self) -> AttentionNetwork:
         features = self.schema["layout"]["features"]

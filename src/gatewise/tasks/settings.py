@@ -24,6 +24,8 @@ class Option(NamedTuple):
     choices: tuple[str, ...] = ()
     #: Whether it belongs to one run or machine, and so stays out of the model file.
     transient: bool = False
+    #: Whether a trained model takes it too, in `predict` and `evaluate`.
+    per_call: bool = False
 
     def checked(self, name: str, value: Any) -> Any:
         """The value in Python's own types, which can be saved as JSON."""
@@ -43,7 +45,11 @@ class Option(NamedTuple):
 
 
 def _column(help: str, kind: type = str, unset: str = "found by its name or contents") -> Option:
-    return Option(help, kind, "COLUMNS" if kind is list else "COLUMN", unset)
+    return Option(help, kind, "COLUMNS" if kind is list else "COLUMN", unset, per_call=True)
+
+
+def _covariates(help: str) -> Option:
+    return Option(help, list, "COLUMNS", "none")
 
 
 OPTIONS = {
@@ -71,9 +77,9 @@ OPTIONS = {
     "id": _column("The column that names each row's sequence, in a long table."),
     "time": _column("The column of dates or step numbers."),
     "features": _column("The input columns.", list, "every other column of numbers"),
-    "static": _column("Covariates that are constant within a series.", list, "none"),
-    "future": _column("Covariates whose future is known.", list, "none"),
-    "past": _column("Covariates known only up to the forecast's start.", list, "none"),
+    "static": _covariates("Covariates that are constant within a series."),
+    "future": _covariates("Covariates whose future is known."),
+    "past": _covariates("Covariates known only up to the forecast's start."),
     "vectors": Option(
         "Word vectors in GloVe, word2vec or fastText text form.", str, "FILE", "none", transient=True
     ),
@@ -86,8 +92,8 @@ OPTIONS = {
     "horizon": Option("Steps to forecast.", int, unset="one season", within=(1, 10_000)),
     "season": Option("Steps in a seasonal cycle; 1 for none.", int, within=(1, 10_000)),
     "distribution": Option("The forecast's distribution.", choices=("student-t", "negative-binomial")),
-    "samples": Option("Sample paths for each forecast.", int, within=(2, 10_000)),
-    "beam": Option("Hypotheses kept while decoding.", int, within=(1, 64)),
+    "samples": Option("Sample paths for each forecast.", int, within=(2, 10_000), per_call=True),
+    "beam": Option("Hypotheses kept while decoding.", int, within=(1, 64), per_call=True),
     "unidirectional": Option("Read forwards only, so that the model can stream.", bool),
 }
 
@@ -134,9 +140,16 @@ class Settings:
         """With `defaults` for what was left open."""
         return replace(self, **{name: v for name, v in defaults.items() if getattr(self, name) is None})
 
-    def columns(self) -> list[str]:
-        """The options that name columns."""
-        return [each.name for each in fields(self) if option_of(each).metavar in ("COLUMN", "COLUMNS")]
+    def for_call(self, options: Mapping[str, Any]) -> Self:
+        """For one call of a trained model. Its columns are only those that `options` name."""
+        declared, asked = {each.name: option_of(each) for each in fields(self)}, self.changed(options)
+        for name, option in declared.items():
+            if not option.per_call and getattr(asked, name) != getattr(self, name):
+                taker = "load or fit" if name == "device" else "fit"
+                raise InputError(f"{name} cannot change once the model is trained; give it to {taker}")
+        columns = [name for name, option in declared.items() if option.metavar in ("COLUMN", "COLUMNS")]
+        unnamed: dict[str, Any] = dict.fromkeys(columns)
+        return replace(self, **unnamed).changed(options)
 
     def lasting(self) -> dict[str, Any]:
         """What a model file keeps, as JSON."""

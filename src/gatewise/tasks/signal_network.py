@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gatewise.data.audio import check_model_rate
 from gatewise.data.ragged import Ragged
 from gatewise.tasks.layers import dropout, locked_dropout, maximum_over_time, recurrent, within
 from gatewise.tasks.objective import Loss, Network, epochs_for
@@ -81,6 +82,8 @@ class SignalEncoder(nn.Module):
         self, layout: Mapping[str, Any], stride: int, settings: Any, bidirectional: bool = True
     ) -> None:
         super().__init__()
+        if layout.get("rate"):
+            check_model_rate(layout["rate"])
         self.stride, self.noise, self.is_sound = stride, settings.dropout, bool(layout.get("rate"))
         self.scaling = Scaling(layout["channels"])
         self.entry = nn.Linear(stride * layout["channels"], settings.hidden_size)

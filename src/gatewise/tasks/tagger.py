@@ -23,6 +23,7 @@ from gatewise.data.words import normalised
 from gatewise.errors import InputError
 from gatewise.outputs import StrPath
 from gatewise.tasks import spans
+from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.layers import dropout, recurrent, within
 from gatewise.tasks.objective import Loss, Network, Objective, Plan, epochs_for, in_batches
@@ -209,6 +210,9 @@ class Tagger(Estimator):
             self._validation_scores,
             plan,
         )
+
+    def _check_schema(self) -> None:
+        check_within("number of tags", len(self.tags), 2, MAX_CLASSES)
 
     def _build(self) -> TagNetwork:
         return TagNetwork(self.schema, self.settings)

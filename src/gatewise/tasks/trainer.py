@@ -5,11 +5,8 @@ number. That is why a resumed run ends with the same weights as an unbroken one.
 """
 
 import math
-import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,6 +17,7 @@ from gatewise.errors import InputError
 from gatewise.tasks.checkpoint import Checkpoint
 from gatewise.tasks.devices import products_in, seed_torch
 from gatewise.tasks.history import Epoch, History, Progress, Stop
+from gatewise.tasks.interrupts import deferred_interrupts
 from gatewise.tasks.objective import Objective
 from gatewise.tasks.optimiser import Optimiser, WeightAverage
 from gatewise.tasks.processes import Processes
@@ -60,19 +58,22 @@ class Trainer:
         """
         if resume and self._checkpoint:
             self._history = self._checkpoint.restore(self._state, self._objective.carried)
+        elif self._checkpoint:
+            self._checkpoint.set_aside_earlier()
         history, deadline = self._history, started + (self._settings.max_time or math.inf)
-        with _deferred_interrupt() as interrupted, torch.enable_grad():
-            stop = None
-            while stop is None:
-                stop = self._run_epoch(deadline, interrupted) or self._finished()
-        history.stop = stop
-        if history.best is None:
-            raise InputError(
-                "training diverged in its first epoch; lower the learning rate or change the cell"
-            )
-        _copy(self._best_weights, self._average.weights)
-        self._network.eval()
-        self._objective.finish()
+        with deferred_interrupts() as interrupted:
+            with torch.enable_grad():
+                stop = None
+                while stop is None:
+                    stop = self._run_epoch(deadline, interrupted) or self._finished()
+            history.stop = stop
+            if history.best is None:
+                raise InputError(
+                    "training diverged in its first epoch; lower the learning rate or change the cell"
+                )
+            _copy(self._best_weights, self._average.weights)
+            self._network.eval()
+            self._objective.finish()
         return history
 
     @property
@@ -166,28 +167,3 @@ class Trainer:
 def _copy(sources: list[Tensor], destinations: list[Tensor]) -> None:
     for source, destination in zip(sources, destinations, strict=True):
         destination.copy_(source)
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C into an event, so that training ends between steps. The second one raises."""
-    interrupted = threading.Event()
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield interrupted
-        return
-    first = math.inf
-
-    def defer(*_: object) -> None:
-        nonlocal first
-        # torchrun passes on a Ctrl-C that its workers have just had from the terminal.
-        if time.monotonic() - first > 0.5:
-            raise KeyboardInterrupt
-        first = min(first, time.monotonic())
-        interrupted.set()
-
-    signal.signal(signal.SIGINT, defer)
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gatewise.data.audio import MELS, Framer
+from gatewise.data.audio import MELS, Framer, check_model_rate
 from gatewise.data.tokens import END, UNKNOWN, Vocabulary, vocabulary_of
 from gatewise.outputs import StrPath
 from gatewise.runtime.model import Model
@@ -40,6 +40,10 @@ class Listener:
         network = Model.from_file(stored, path)
         with interpreting(path):
             schema, mean_frame = stored.config["schema"], stored.tensors["encoder.scaling.mean"]
+            check_model_rate(schema["layout"]["rate"])
+            sizes = schema["stride"] * MELS, len(vocabulary_of(schema["vocabulary"])), (MELS,)
+            if sizes != (network.input_size, network.output_size, mean_frame.shape):
+                raise ValueError("its schema and its network differ in size")
         return cls(network, schema, mean_frame, rate)
 
     def feed(self, samples: Any) -> str:
