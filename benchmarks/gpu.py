@@ -29,7 +29,7 @@ from benchmarks.speed.timing import check, race, table
 from gatewise import cells, nn
 from gatewise.backends.triton import kernel, program
 from gatewise.graph.schedule import Phase
-from gatewise.nn.options import step_for
+from gatewise.nn._execution.options import step_for
 
 DEVICE = "cpu" if kernel.is_interpreted() else "cuda"
 MOST_SECONDS = 450

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from gatewise.backends.cpu import kernel, partition, pool, threads
-from gatewise.backends.cpu.kernel import Program
-from gatewise.nn import kernels
-from gatewise.nn.kernels import Job, Launch
-from gatewise.nn.scan import scan
+from gatewise.backends.cpu.runtime import pool, threads
+from gatewise.backends.cpu.sequence import kernel, partition
+from gatewise.backends.cpu.sequence.kernel import Program
+from gatewise.nn._execution import cpu as kernels
+from gatewise.nn._execution.autograd import ReferenceLaunch
+from gatewise.nn._execution.cpu import CpuLaunch
+from gatewise.nn._execution.job import Job
 
 
 def fenced_bytes(size, *, at_end=True):
@@ -64,7 +66,7 @@ def on_kernels(job, tensors, gradients, format, *, team=1, together=False, at_en
         for change in changes:
             stack.enter_context(patch.object(*change))
         stack.enter_context(_FencedResults(at_end))
-        launch = Launch(job, {4: torch.float32, 8: torch.float64}[format.itemsize], team)
+        launch = CpuLaunch(job, {4: torch.float32, 8: torch.float64}[format.itemsize], team)
         results, saved = launch.forward(tensors, True)
         found = launch.backward(tensors, saved, gradients, takes_gradient(job))
         return launch.forward(tensors, False)[0], results, [value for value in found if value is not None]
@@ -93,7 +95,7 @@ def on_reference(job, tensors, gradients):
     """What `on_kernels` should give, from torch's operations and autograd in float64."""
     dtype = tensors[0].dtype
     leaves = [t.double().requires_grad_(need) for t, need in zip(tensors, takes_gradient(job), strict=True)]
-    results = scan(job, leaves, "reference")
+    results = ReferenceLaunch(job)(leaves)
     loss = sum((result * gradient).sum() for result, gradient in zip(results, gradients, strict=True))
     found = torch.autograd.grad(loss, [leaf for leaf in leaves if leaf.requires_grad], materialize_grads=True)
     return [[tensor.detach().to(dtype) for tensor in some] for some in (results, results, found)]

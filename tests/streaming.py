@@ -34,7 +34,7 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, equal_nan=False)
 
 
-def onnx_file(path, nodes, inputs, outputs, constants=None):
+def onnx_file(path, nodes, inputs, outputs, constants=None, opset=17):
     """`inputs` has each one's shape. One named "lengths" holds integers."""
     kinds = defaultdict(lambda: TensorProto.FLOAT, lengths=TensorProto.INT32)
     graph = helper.make_graph(
@@ -44,7 +44,7 @@ def onnx_file(path, nodes, inputs, outputs, constants=None):
         [helper.make_tensor_value_info(name, kinds[name], None) for name in outputs],
         [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()],
     )
-    onnx.save(helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)]), path)
+    onnx.save(helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)]), path)
 
 
 def session(path):

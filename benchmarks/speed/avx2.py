@@ -7,8 +7,8 @@ import signal
 import numpy as np
 from llvmlite import binding, ir
 
-from gatewise.backends.cpu import jit
-from gatewise.backends.cpu.emit import I32, POINTER, VOID
+from gatewise.backends.cpu.codegen.builder import I32, POINTER, VOID
+from gatewise.backends.cpu.runtime import jit
 from gatewise.backends.cpu.target import host
 
 VARIABLES = {

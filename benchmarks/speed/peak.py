@@ -5,17 +5,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
-from gatewise.backends.cpu import jit
-from gatewise.backends.cpu.emit import Code
-from gatewise.backends.cpu.kernel import default_target
-from gatewise.backends.cpu.target import Format
+from gatewise.backends.cpu.codegen.builder import FunctionBuilder
+from gatewise.backends.cpu.runtime import jit
+from gatewise.backends.cpu.sequence.kernel import default_target
+from gatewise.backends.cpu.target import KernelConfig
 
 CHAINS, ROUNDS = 12, 2_000_000
-FORMAT = Format(default_target(), 4)
+FORMAT = KernelConfig(default_target(), 4)
 
 
 def _generate(module):
-    code, lanes = Code(module, FORMAT, "spin", "p"), FORMAT.lanes
+    code, lanes = FunctionBuilder(module, FORMAT, "spin", "p"), FORMAT.lanes
     (data,) = code.arguments
     factor = data.load(lanes)
     sums = [code.variable((data + chain).load(lanes)) for chain in range(CHAINS)]

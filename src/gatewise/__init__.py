@@ -6,11 +6,13 @@ Names are imported on first use, so `import gatewise` loads neither torch nor a 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from gatewise import moved
 from gatewise.extras import naming_extras
 
 if TYPE_CHECKING:
     from gatewise import nn as nn
     from gatewise import ops as ops
+    from gatewise.api.from_onnx import from_onnx as from_onnx
     from gatewise.api.sources import load as load
     from gatewise.api.sources import save as save
     from gatewise.api.stream import Stream as Stream
@@ -18,13 +20,13 @@ if TYPE_CHECKING:
     from gatewise.graph.cell import State as State
     from gatewise.graph.cell import cell as cell
     from gatewise.graph.symbol import CellError as CellError
-    from gatewise.nn.deploy.imported import from_onnx as from_onnx
-    from gatewise.nn.flow import gradient_flow as gradient_flow
-    from gatewise.nn.swap import accelerate as accelerate
-    from gatewise.nn.swap import to_torch as to_torch
-    from gatewise.nn.windows import truncated as truncated
+    from gatewise.nn.accelerate import accelerate as accelerate
+    from gatewise.nn.accelerate import to_torch as to_torch
+    from gatewise.nn.gradient_flow import gradient_flow as gradient_flow
+    from gatewise.nn.truncated import truncated as truncated
     from gatewise.report.inspection import inspect as inspect
     from gatewise.report.lab import lab as lab
+    from gatewise.runtime.model import Model as Model
     from gatewise.tasks.classifier import Classifier as Classifier
     from gatewise.tasks.forecaster import Forecaster as Forecaster
     from gatewise.tasks.language_model import LanguageModel as LanguageModel
@@ -39,24 +41,27 @@ _HOMES = {
     "Forecaster": "tasks.forecaster",
     "Input": "graph.cell",
     "LanguageModel": "tasks.language_model",
+    "Model": "runtime.model",
     "Regressor": "tasks.regressor",
     "Seq2Seq": "tasks.seq2seq",
     "State": "graph.cell",
     "Stream": "api.stream",
     "Tagger": "tasks.tagger",
     "Transcriber": "tasks.transcriber",
-    "accelerate": "nn.swap",
+    "accelerate": "nn.accelerate",
     "cell": "graph.cell",
-    "from_onnx": "nn.deploy.imported",
-    "gradient_flow": "nn.flow",
+    "from_onnx": "api.from_onnx",
+    "gradient_flow": "nn.gradient_flow",
     "inspect": "report.inspection",
     "lab": "report.lab",
     "load": "api.sources",
     "save": "api.sources",
-    "to_torch": "nn.swap",
-    "truncated": "nn.windows",
+    "to_torch": "nn.accelerate",
+    "truncated": "nn.truncated",
 }
 _SUBMODULES = ("cells", "nn", "ops")
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 _EXTRAS = {
     "torch": "torch",
     "onnx": "onnx",
+    "onnxruntime": "onnx",
     "triton": "triton",
     "plotly": "report",
     **dict.fromkeys(("chardet", "fastexcel", "polars", "portalocker", "xlsxwriter"), "tasks"),

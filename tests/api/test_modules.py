@@ -143,6 +143,7 @@ def test_pruned_weights_are_brought_up_to_date():
         (lambda m, x: functional.dropout(m.rnn(x)[0]), "at random"),
         (lambda m, x: m.rnn(x)[0] / x.size(0), "depends on the length"),
         (lambda m, x: m.rnn(x[-100:])[0], "getitem: it cuts the sequence"),
+        (lambda m, x: m.rnn(x.split(800)[-1])[0], "it cuts the sequence"),
         (lambda m, x: x if x.sum() > 0 else -x, "control flow"),
     ],
 )
@@ -157,3 +158,40 @@ def test_a_hook_is_not_ignored():
     layer.register_forward_hook(lambda module, args, y: 2 * y)
     with pytest.raises(ValueError, match="hook"):
         Stream(layer)
+
+
+def running_mean(m, x):
+    m.mean = 0.9 * m.mean + 0.1 * x
+    m.hidden = m.cell(x - m.mean, m.hidden)
+    return m.hidden
+
+
+def previous_frame(m, x):
+    change, m.last = x if m.last is None else x - m.last, x
+    m.hidden = m.cell(change, m.hidden)
+    return m.hidden
+
+
+def leaky(m, x):
+    y = m.cell(x, m.hidden)
+    m.hidden = y / 2
+    return y
+
+
+def without_memory(m, x):
+    return m.rnn(x.unsqueeze(0))[0][0] + m.cell(x)
+
+
+@pytest.mark.parametrize("function", [running_mean, previous_frame, leaky, without_memory])
+def test_a_module_that_is_called_frame_by_frame(function):
+    parts = {"cell": nn.GRUCell(4, 4), "rnn": nn.GRU(4, 4), "mean": torch.zeros(4)}
+    with pytest.raises(ValueError, match="cannot stream"):
+        Stream(Network(function, **parts, hidden=None, last=None))
+
+
+def test_a_wrong_capture_is_caught_on_random_frames(monkeypatch):
+    from gatewise.capture.torch import functions
+
+    monkeypatch.setitem(functions._ELEMENTWISE, "tanh", gatewise.ops.sigmoid)
+    with pytest.raises(ValueError, match="on random frames"):
+        Stream(Network(lambda m, x: m.rnn(x)[0].tanh(), rnn=nn.GRU(4, 4)))

@@ -3,6 +3,7 @@ import pickle
 import sys
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from streaming import assert_close, frames, stepped, whole
 
 import gatewise
 from gatewise import Stream, nn
-from gatewise.backends.cpu.kernel import default_target
+from gatewise.backends.cpu.sequence.kernel import default_target
 from gatewise.cells import CELLS
 from gatewise.runtime import stream as runtime
 
@@ -253,3 +254,14 @@ def test_narrower_vectors_give_the_same(monkeypatch, precision, cpu):
     monkeypatch.setenv("GATEWISE_CPU", cpu)
     assert_close(Stream(layer, precision=precision).run(x), expected)
     assert_close(stepped(Stream(layer, precision=precision), x), expected)
+
+
+def test_threads_step_different_rows_of_one_stream():
+    layer, x = torch.nn.LSTM(64, 128), frames(400, 4, 64)
+    stream = Stream(layer, batch=4)
+
+    def one_row(row):
+        return np.concatenate([stream.step(frame[row : row + 1], rows=[row]) for frame in x])
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_close(np.stack(list(pool.map(one_row, range(4))), 1), whole(layer, x))

@@ -1,21 +1,23 @@
 """The kernel cache saves compilations, and nothing that happens to it costs more than one."""
 
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
 import gatewise
 from gatewise import nn
-from gatewise.backends.cpu import jit, kernel
-from gatewise.backends.cpu.emit import Code
-from gatewise.backends.cpu.target import Format, host
+from gatewise.backends.cpu.codegen.builder import FunctionBuilder
+from gatewise.backends.cpu.runtime import cache, jit
+from gatewise.backends.cpu.sequence import kernel
+from gatewise.backends.cpu.target import KernelConfig, host
 
 
 def generate(module):
-    Code(module, Format(host(), 4), "nothing", "p").finish()
+    FunctionBuilder(module, KernelConfig(host(), 4), "nothing", "p").finish()
 
 
 @pytest.fixture
@@ -89,3 +91,22 @@ def test_a_kernel_keeps_the_routines_that_it_calls():
     stream.reset()
     torch.testing.assert_close(torch.from_numpy(stream.run(x.numpy())), expected)
     torch.testing.assert_close(layer(x)[0], expected)
+
+
+def test_a_user_without_a_home_still_gets_kernels(monkeypatch):
+    monkeypatch.delenv("GATEWISE_CACHE")
+    monkeypatch.setattr(cache, "user_cache_path", Mock(side_effect=RuntimeError("no home directory")))
+    assert cache.cached("key", lambda: b"code") == b"code"
+
+
+def test_the_entries_that_were_used_longest_ago_make_room(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
+    for key in "abc":
+        cache.cached(key, lambda: bytes(1000))
+    (folder / "notes.o").write_bytes(bytes(9000))
+    for entry in folder.iterdir():
+        os.utime(entry, (0, 0))
+    for key in "acd":
+        cache.cached(key, lambda: bytes(1000))
+    assert [len(cache.cached(key, bytes)) for key in "acdb"] == [1000, 1000, 1000, 0]
+    assert (folder / "notes.o").exists()

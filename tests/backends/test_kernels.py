@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 from support import assert_close, assert_identical
 
 from gatewise.backends.batch import Batch
-from gatewise.backends.cpu import jit
-from gatewise.backends.cpu.memory import Memory
-from gatewise.backends.cpu.products import ROUTINES
-from gatewise.backends.cpu.sequence import emit_kernel
-from gatewise.backends.cpu.target import Format, Target, host
+from gatewise.backends.cpu.matmul.routines import ROUTINES
+from gatewise.backends.cpu.runtime import jit
+from gatewise.backends.cpu.sequence.entry import emit_kernel
+from gatewise.backends.cpu.sequence.memory import Memory
+from gatewise.backends.cpu.target import KernelConfig, Target, host
 from gatewise.cells import CELLS
 from gatewise.graph.plan import plan_backward
 from gatewise.graph.saving import choose_saved
-from gatewise.nn.options import step_for
+from gatewise.nn._execution.options import step_for
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the fences need mprotect")
 
@@ -77,7 +77,7 @@ def check(step, format, batch, directions, team, tolerance=None):
 @settings(max_examples=30)
 @given(batch=batches(), directions=st.integers(1, 2), team=teams)
 def test_any_batch_on_any_team(step, batch, directions, team):
-    format = Format(HOST, 8)
+    format = KernelConfig(HOST, 8)
     case, found = check(step, format, batch, directions, team)
     assert_identical(on_kernels(*case, format, **team), found)
 
@@ -90,7 +90,7 @@ def test_each_vector_width(width, batch, directions, team):
         pytest.skip("narrower vectors are an x86 matter")
     target = WIDEST if width == "widest" else small_caches(host(width))
     assert target.vector_bytes <= {"widest": 64, "avx2": 32, "sse": 16}[width]
-    check(step_of("gru", 7, 83), Format(target, 4), batch, directions, team)
+    check(step_of("gru", 7, 83), KernelConfig(target, 4), batch, directions, team)
 
 
 @pytest.mark.skipif(not HOST.has_bfloat16, reason="this processor has no bfloat16 dot product")
@@ -103,7 +103,7 @@ def test_bfloat16_products_are_exact_on_values_that_the_type_holds(batch, direct
     for tensor in tensors:
         if tensor.shape == (83, 83):
             tensor.copy_(torch.eye(83).roll(1, 0) * (batch.steps <= 2))
-    found = on_kernels(job, tensors, gradients, Format(HOST, 4, True), **team)
+    found = on_kernels(job, tensors, gradients, KernelConfig(HOST, 4, True), **team)
     assert_identical(found, on_reference(job, tensors, gradients))
 
 
@@ -116,7 +116,7 @@ def test_bfloat16_products_are_exact_on_values_that_the_type_holds(batch, direct
     ids=lambda target: target.triple,
 )
 def test_training_kernels_compile_for_other_processors(target):
-    step, format = step_of("lstm", 8, 8), Format(target, 4)
+    step, format = step_of("lstm", 8, 8), KernelConfig(target, 4)
     plan = plan_backward(step, choose_saved(step), step.inputs + step.parameters)
 
     def generate(module):

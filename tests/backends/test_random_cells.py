@@ -12,8 +12,8 @@ from support import assert_close
 import gatewise
 from gatewise import ops
 from gatewise.backends.batch import Batch
-from gatewise.backends.cpu.target import Format, host
-from gatewise.nn.options import step_for
+from gatewise.backends.cpu.target import KernelConfig, host
+from gatewise.nn._execution.options import step_for
 
 
 def random_cell(seed):
@@ -58,5 +58,5 @@ def test_kernels_agree_with_the_reference(seed):
     rows = draw.choice([1, 2, 9, 40])
     batch = Batch.padded((6, rows), False, [6, *(draw.randint(0, 6) for _ in range(rows - 1))])
     case = random_job(step, batch, draw.choice([1, 2]), torch.float64)
-    found = on_kernels(*case, Format(host(), 8), team=draw.randint(1, 3), together=draw.random() < 0.5)
+    found = on_kernels(*case, KernelConfig(host(), 8), team=draw.randint(1, 3), together=draw.random() < 0.5)
     assert_close(found, on_reference(*case))

@@ -6,10 +6,10 @@ from functools import cache
 import numpy as np
 import pytest
 
-from gatewise.backends.cpu import jit
-from gatewise.backends.cpu.emit import Code
-from gatewise.backends.cpu.target import Format, host
-from gatewise.backends.cpu.vector_math import OPERATIONS
+from gatewise.backends.cpu.codegen.builder import FunctionBuilder
+from gatewise.backends.cpu.codegen.vector_math import OPERATIONS
+from gatewise.backends.cpu.runtime import jit
+from gatewise.backends.cpu.target import KernelConfig, host
 
 EXACT = {
     "exp": np.exp,
@@ -25,7 +25,7 @@ each_type = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def _library(itemsize):
     def generate(module):
         for name in EXACT:
-            code = Code(module, Format(host(), itemsize), f"vector_{name}", "pi")
+            code = FunctionBuilder(module, KernelConfig(host(), itemsize), f"vector_{name}", "pi")
             values, size = code.arguments
             with code.loop(0, size, 16) as at:
                 (values + at).store(OPERATIONS[name]((values + at).load(16)))

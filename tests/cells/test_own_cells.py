@@ -1,5 +1,6 @@
 """Users' cells, each against the same equations in torch."""
 
+import copy
 import math
 import pickle
 
@@ -278,7 +279,7 @@ MISTAKES = [
     (lambda p, x, h: h @ p.parameter("w", (4, 5)), "cannot be multiplied"),  # here
     (lambda p, x, h: p.linear("a", x) + p.linear("a", h), "weight_a has shape"),  # here
     (lambda p, x, h: p.parameter("w", init="zeros"), "init is a number"),  # here
-    (lambda p, x, h: h.split(2)[0], "no 2 equal parts"),  # here
+    (lambda p, x, h: h.split([2, 2])[0], "no parts of sizes"),  # here
     (lambda p, x, h: [*h], "made with parts="),  # here
     (lambda p, x, h: (h, h, h), "returns 3 values for its 1 states"),  # here
     (lambda p, x, h: x, "do not broadcast"),  # here
@@ -307,3 +308,103 @@ def test_declarations_that_would_mislead_are_refused():
         recurrent(gatewise.cell(lambda p, x, h, *, rate: h))
     with pytest.raises(TypeError, match="a function under @gatewise"):
         recurrent(branches)
+
+
+def value_and_gradient(function, x):
+    x = x.clone().requires_grad_()
+    y = function(x)
+    return y, torch.autograd.grad((y * torch.arange(1, y.numel() + 1)).sum(), x, materialize_grads=True)
+
+
+def as_a_cell(function, size):
+    layer = nn.Recurrent(gatewise.cell(lambda p, x, h: (function(x), h)), size, 1, backend="reference")
+    return lambda x: layer(x[None])[0][0]
+
+
+def aliased(x):
+    y = x * 2
+    same = y
+    y += 1
+    functional.relu(y, inplace=True)
+    return same
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.where(x > 0, 0.1 * x),
+        lambda x: x.split(2)[1] * x.split(2)[-1].sum(),
+        lambda x: x.split([1, 4])[1],
+        lambda x: x.chunk(2)[0] * x.chunk(2)[1].sum(),
+        lambda x: x.clip(1, -1) * x,
+        aliased,
+    ],
+)
+def test_torchs_spelling_gives_torchs_value_and_gradient(function):
+    x = torch.tensor([-2.0, -0.25, 1, 2, 3])
+    assert_close(value_and_gradient(as_a_cell(function, 5), x), value_and_gradient(function, x))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        return value
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def stopped(x):
+    with torch.no_grad():
+        constant = x * 1
+    return x * constant
+
+
+def through_a_view(x):
+    y = x * 1
+    first = y[:2]
+    first += 1
+    return y
+
+
+@pytest.mark.parametrize(
+    "function", [Reversed.apply, stopped, through_a_view, lambda x: x * ((x > 0) + (x > 1))]
+)
+def test_what_would_differ_from_torch_is_refused(function):
+    with pytest.raises(gatewise.CellError, match=f'File "{__file__}", line'):
+        as_a_cell(function, 5)
+
+
+def test_a_layer_can_be_built_without_gradients():
+    with torch.inference_mode():
+        assert as_a_cell(lambda x: 2 * x, 1)(torch.ones(1)).item() == 2
+
+
+GAIN = 1.0
+
+
+@gatewise.cell
+def scaled(p, x, h, *, dt=1.0, width=1):
+    return h + GAIN * dt * x + 0 * p.parameter("unused", width).sum()
+
+
+def test_an_option_can_be_changed_and_a_new_layer_sees_a_changed_global(monkeypatch):
+    layer, x = nn.Recurrent(scaled, 1, 1), torch.ones(1, 1)
+    assert (layer.dt, layer(x)[0].item()) == (1, 1)
+    layer.dt = 5.0
+    assert (layer.dt, layer(x)[0].item()) == (5, 5)
+    assert pickle.loads(pickle.dumps(layer))(x)[0].item() == 5
+    with pytest.raises(ValueError, match="other parameters or states"):
+        layer.width = 2
+    monkeypatch.setitem(globals(), "GAIN", 3.0)
+    assert nn.Recurrent(scaled, 1, 1)(x)[0].item() == 3
+    assert copy.deepcopy(layer)(x)[0].item() == layer(x)[0].item() == 5
+
+
+def test_with_zoneout_the_output_is_the_first_of_two_equal_states():
+    cell = gatewise.cell(state=("h", "c"))(lambda p, x, h, c: (x, x))
+    layer, hx = nn.Recurrent(cell, 1, 1, zoneout=0.25).eval(), (torch.tensor([[4.0]]), torch.tensor([[8.0]]))
+    output, (h, c) = layer(torch.zeros(1, 1), hx)
+    assert (output.item(), h.item(), c.item()) == (1, 1, 2)
+    assert [value.item() for value in layer.trace(torch.zeros(1, 1), hx)[0].values()] == [1, 2]

@@ -183,3 +183,19 @@ def test_files_without_usable_nodes(tmp_path):
     for name, message in messages.items():
         with pytest.raises(ValueError, match=message):
             gatewise.from_onnx(tmp_path / f"{name}.onnx")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("axes", [None, {"x": {0: "time", 1: "batch"}}])
+def test_a_learnt_initial_state_serves_any_batch(axes, tmp_path):
+    class Learnt(torch.nn.GRU):
+        def forward(self, x):
+            return super().forward(x, self.start.expand(1, x.shape[1], 5).contiguous())[0]
+
+    module, path = Learnt(4, 5), tmp_path / "learnt.onnx"
+    module.start = torch.nn.Parameter(torch.randn(1, 1, 5))
+    torch.onnx.export(
+        module, (torch.randn(6, 2, 4),), path, input_names=["x"], dynamic_axes=axes, dynamo=False
+    )
+    x = torch.randn(7, 3, 4)
+    torch.testing.assert_close(gatewise.from_onnx(path)[0](x)[0], module(x))

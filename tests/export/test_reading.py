@@ -116,3 +116,55 @@ def test_what_cannot_be_streamed_is_named(op, inputs, attributes, message, path)
     onnx_file(path, nodes, {"x": ["time", "batch", 3]}, ["y"], constants)
     with pytest.raises(ValueError, match=message):
         Stream(path)
+
+
+def test_a_second_signal_beside_a_state_keeps_its_output(path):
+    class Echo(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.head = nn.GRU(8, 6), nn.Linear(6, 8)
+
+        def forward(self, mic, far, h):
+            y, h = self.gru(torch.cat([mic, far], -1), h)
+            return *self.head(y).chunk(2, -1), h
+
+    module, (mic, far) = Echo(), frames(2, 7, 1, 4)
+    names = {"input_names": ["mic", "far", "memory"], "output_names": ["speech", "echo", "last"]}
+    examples = torch.ones(1, 1, 4), torch.ones(1, 1, 4), torch.zeros(1, 1, 6)
+    torch.onnx.export(module, examples, path, dynamo=False, **names)
+    expected = torch.cat(module(torch.from_numpy(mic), torch.from_numpy(far), None)[:2], -1)
+    assert_close(Stream(path).run(mic, far=far), expected.detach().numpy())
+
+
+def test_shape_and_order_alone_pair_nothing(path):
+    nodes = [helper.make_node("Sub", ["x", "other"], ["y"]), helper.make_node("Add", ["x", "other"], ["z"])]
+    onnx_file(path, nodes, {"x": [1, 4], "other": [1, 4]}, ["y", "z"])
+    with pytest.raises(ValueError, match="whether its input 'other' is a second signal"):
+        Stream(path)
+
+
+def test_the_last_steps_are_not_taken_for_all_at_an_old_opset(path):
+    node = helper.make_node("Slice", ["x"], ["y"], starts=[-60], ends=[2**31], axes=[0])
+    onnx_file(path, [node], {"x": ["time", "batch", 3]}, ["y"], opset=9)
+    with pytest.raises(ValueError, match="it cuts the sequence"):
+        Stream(path)
+
+
+def test_unsorted_axes_of_an_old_unsqueeze(path):
+    nodes = [
+        helper.make_node("Unsqueeze", ["scale"], ["column"], axes=[1, 0]),
+        helper.make_node("Mul", ["x", "column"], ["y"]),
+    ]
+    onnx_file(path, nodes, {"x": [1, 3, 3]}, ["y"], {"scale": np.float32([1, 2, 3])}, opset=11)
+    x = frames(3, 1, 3)
+    assert_close(Stream(path).run(x), x * np.float32([1, 2, 3]))
+
+
+def test_integers_are_divided_towards_zero(path):
+    nodes = [
+        helper.make_node("Div", ["top", "bottom"], ["whole"]),
+        helper.make_node("Cast", ["whole"], ["scale"], to=1),
+        helper.make_node("Mul", ["x", "scale"], ["y"]),
+    ]
+    onnx_file(path, nodes, {"x": [1, 3]}, ["y"], {"top": [7, -7, 1], "bottom": [2, 2, -3]})
+    assert_close(Stream(path).step(np.ones((1, 3), np.float32)), np.float32([[3, -3, 0]]))

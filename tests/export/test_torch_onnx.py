@@ -3,7 +3,7 @@
 import onnx
 import pytest
 import torch
-from streaming import assert_close, session, stepped
+from streaming import assert_close, run_onnx, session, stepped
 from torch.utils._pytree import tree_leaves, tree_map
 
 from gatewise import Stream, nn
@@ -53,3 +53,11 @@ def test_other_lengths_and_batches_than_the_example(make, ragged, nodes, tmp_pat
         assert_close(found, expected.numpy())
     if not ragged:
         assert_close(stepped(Stream(path, 9), other[0].numpy()), model(other[0])[0].numpy())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["RNN", "LSTM", "GRU"])
+def test_a_bare_layer_through_the_torchscript_exporter(name, tmp_path):
+    layer, x = getattr(nn, name)(3, 4), torch.randn(5, 2, 3)
+    torch.onnx.export(layer, (x,), tmp_path / "bare.onnx", input_names=["x"], dynamo=False)
+    assert_close(run_onnx(tmp_path / "bare.onnx", x=x.numpy())[0], layer(x)[0].detach().numpy())

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import tracemalloc
 
 import pytest
 import torch
@@ -153,3 +154,15 @@ def test_a_copy_keeps_its_options(build, duplicate):
         torch.manual_seed(1)
         results.append(module(x))
     assert_identical(*results)
+
+
+@pytest.mark.parametrize("name", ["GRU", "GRUCell"])
+def test_large_batches_of_many_sizes_leave_no_memory_behind(name):
+    module, leading = getattr(nn, name)(1, 1).requires_grad_(False), () if "Cell" in name else (1,)
+    module(torch.zeros(*leading, 100, 1))
+    tracemalloc.start()
+    for rows in range(20_000, 20_020):
+        module(torch.zeros(*leading, rows, 1))
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < 8 << 20

@@ -118,3 +118,14 @@ def test_to_torch_takes_a_layer_whose_options_are_spent():
     layer.recurrent_dropout = 0
     expected = layer(x)
     assert_close(gatewise.to_torch(layer)(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_swapping_nothing_is_said(caplog):
+    gatewise.accelerate(torch.jit.script(torch.nn.GRU(2, 3)))
+    gatewise.accelerate(torch.nn.Linear(2, 3))
+    gatewise.accelerate(nn.GRU(2, 3))
+    assert [record.message.partition(": ")[2][:11] for record in caplog.records] == [
+        "TorchScript",
+        "it has no r",
+    ]

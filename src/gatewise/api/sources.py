@@ -22,14 +22,14 @@ def as_model(source: Any, input_size: int | None = None) -> Model:
     if isinstance(source, str | os.PathLike):
         if not is_onnx(source):
             return Model.from_file(ModelFile.read(source), source)
-        from gatewise.export.onnx.reading import read_model
+        from gatewise.capture.onnx.reading import read_model
 
         return read_model(source)
     if hasattr(source, "causal_network"):
         return source.causal_network()
     # A module can only come from a process that has loaded torch.
     if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module | list | tuple):
-        from gatewise.nn.deploy.capture import to_model
+        from gatewise.capture.torch.modules import to_model
 
         return to_model(source, input_size)
     raise TypeError(f"expected a module, a list of modules, a Model or a path, not a {type(source).__name__}")
@@ -47,7 +47,8 @@ def save(source: Any, path: StrPath, *, input_size: int | None = None) -> None:
     if tasks and isinstance(source, tasks.Estimator) and not is_onnx(path):
         source.save(path)
     elif is_onnx(path):
-        from gatewise.export.onnx.writing import write_model
+        with naming_extras():
+            from gatewise.export.onnx.writing import write_model
 
         write_model(as_model(source, input_size), path)
     else:

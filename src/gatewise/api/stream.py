@@ -17,8 +17,10 @@ class Stream(ModelStream):
     - `precision="int8"` rounds the matrices to 8 bits.
     - `input_size` is the features in a frame, for a module whose layers do not show it.
 
-    A stream serves one thread at a time. Different streams run in parallel.
+    Threads may step different streams, or different `rows` of one, at the same time.
     """
+
+    __module__ = "gatewise"
 
     def __init__(
         self, source: Any, batch: int = 1, *, precision: str | None = None, input_size: int | None = None

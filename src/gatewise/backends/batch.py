@@ -40,10 +40,9 @@ class Batch:
         return cls(shape, (1, steps) if batch_first else (rows, 1), order, falling)
 
     @staticmethod
-    @lru_cache(maxsize=256)
     def dense(shape: tuple[int, int], batch_first: bool) -> "Batch":
-        rows, steps = shape if batch_first else shape[::-1]
-        return Batch.padded(shape, batch_first, [steps] * rows)
+        """The same object for the same shape, while it is kept. Its tables grow with the rows."""
+        return (_small_dense if shape[not batch_first] <= 1024 else _large_dense)(shape, batch_first)
 
     @classmethod
     def packed(cls, tokens: int, sizes: list[int], order: list[int] | None) -> "Batch":
@@ -87,3 +86,11 @@ class Batch:
         """Where the tokens of `grid` lie. In reverse, each row starts from its own last step."""
         steps, rows = self.grid
         return self.place(self.lengths[rows] - 1 - steps if reverse else steps, rows)
+
+
+def _dense(shape: tuple[int, int], batch_first: bool) -> Batch:
+    rows, steps = shape if batch_first else shape[::-1]
+    return Batch.padded(shape, batch_first, [steps] * rows)
+
+
+_small_dense, _large_dense = lru_cache(maxsize=256)(_dense), lru_cache(maxsize=2)(_dense)

@@ -3,8 +3,9 @@
 from gatewise.cells.gru import gru, gru_cho, mingru
 from gatewise.cells.liquid import cfc, ltc
 from gatewise.cells.lstm import cifg, layernorm_lstm, lstm, lstm1997, peephole, slstm
+from gatewise.cells.onnx import onnx_gru, onnx_lstm, onnx_rnn
 from gatewise.cells.plain import indrnn, rnn, rnn_relu
-from gatewise.cells.state_space import mamba
+from gatewise.cells.state_space import mamba, mamba_block
 from gatewise.graph.cell import Cell
 
 CELLS: dict[str, Cell] = {
@@ -27,6 +28,10 @@ CELLS: dict[str, Cell] = {
         cfc,
     )
 }
+
+# Pickles name the public path, so that files can move.
+for _cell in (*CELLS.values(), mamba_block, onnx_rnn, onnx_gru, onnx_lstm):
+    _cell.__module__ = __name__
 
 
 def find(cell: str | Cell) -> Cell:

@@ -48,8 +48,8 @@ def mamba_block(
 ) -> tuple[Symbol, ...]:
     """The whole block. `window` holds the inputs that the causal convolution still needs, oldest first."""
     u, gate = p.linear("in", x, parts=2)
-    recent = [*window.split(max(1, taps - 1)), u]
-    weights = p.parameter("conv_weight", taps * p.hidden_size).split(taps)
+    recent = [*window.chunk(max(1, taps - 1)), u]
+    weights = p.parameter("conv_weight", taps * p.hidden_size).chunk(taps)
     convolved = sum(
         (w * value for w, value in zip(weights, recent[-taps:], strict=True)), p.parameter("conv_bias")
     )

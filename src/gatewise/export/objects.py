@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from gatewise.backends.cpu.jit import compile_object, lock
+from gatewise.backends.cpu.runtime.jit import compile_object, lock
 from gatewise.backends.cpu.stream.device import emit_device, state_bytes
-from gatewise.backends.cpu.target import Format
+from gatewise.backends.cpu.target import KernelConfig
 from gatewise.errors import InputError
 from gatewise.export.targets import find_target, pointer_bits
 from gatewise.outputs import StrPath, check_output, write_atomically
@@ -93,7 +93,7 @@ def write_object(
         raise InputError(f"a prefix is a letter and up to 63 letters, digits or underscores, not {prefix!r}")
     model.require_causal("an object file")
     target = find_target(triple, cpu)
-    layout, weights = model.packed(Format(target, 4), precision)
+    layout, weights = model.packed(KernelConfig(target, 4), precision)
     if max(weights.nbytes, state_bytes(layout)) > MAX_WEIGHT_BYTES:
         raise InputError(
             f"the weights or the state are past the limit of {MAX_WEIGHT_BYTES >> 20} MiB for an object"

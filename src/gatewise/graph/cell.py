@@ -1,9 +1,12 @@
 """`@cell`: a function of equations, and its tracing into a step for given sizes."""
 
 import inspect
+import sys
 import sysconfig
+import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, update_wrapper
 from pathlib import Path
@@ -13,7 +16,7 @@ from gatewise.graph import build
 from gatewise.graph.node import Node, leaf, users, walk
 from gatewise.graph.parameters import Parameter, Parameters, feature_shape
 from gatewise.graph.step import Step
-from gatewise.graph.symbol import CellError, Symbol, as_symbol
+from gatewise.graph.symbol import CellError, Symbol, as_symbol, tracing
 
 # An integer; the name of one ("hidden_size", "input_size" or an option of the cell); or a function of those.
 Size = int | str | Callable[[dict[str, Any]], int]
@@ -96,7 +99,13 @@ class Cell:
         for name, value in chosen.items():
             if value is inspect.Parameter.empty:
                 raise TypeError(f"{self.__name__} needs the option {name}=")
-        return _trace(self, input_size, hidden_size, bias, proj_size, tuple(chosen.items()))
+        # A user's equations may read globals, which can change between one layer and the next.
+        trace = _trace_once if self.is_built_in else _trace
+        return trace(self, input_size, hidden_size, bias, proj_size, tuple(chosen.items()))
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.__module__.startswith("gatewise.")
 
 
 def cell(
@@ -128,6 +137,8 @@ def cell(
         return {name: spec if isinstance(spec, kind) else kind(spec) for name, spec in names.items()}
 
     def decorate(function: Callable[..., Any]) -> Cell:
+        if not inspect.isfunction(function) and not inspect.ismethod(function):
+            raise CellError(f"a cell is made from a function of equations, not a {type(function).__name__}")
         states, extra = declared(state, State), declared(inputs, Input)
         if not states or extra.keys() & {"x", "input", "hx", "lengths", "resets", "reset_state"}:
             raise CellError("a cell needs a state, and inputs named otherwise than a layer's own arguments")
@@ -136,7 +147,31 @@ def cell(
     return decorate(equations) if equations else decorate
 
 
-@lru_cache(maxsize=512)
+def _refuse_custom_gradient(function: type, *args: Any, **keywords: Any) -> Any:
+    if tracing.active and any(isinstance(arg, Symbol) for arg in args):
+        raise CellError(f"a cell cannot use the backward of {function.__name__}")
+    return super(sys.modules["torch"].autograd.function._SingleLevelFunction, function).apply(
+        *args, **keywords
+    )
+
+
+@contextmanager
+def _watching_torch() -> Iterator[None]:
+    """Lets symbols notice what torch does behind their back: stopping a gradient, or replacing it."""
+    with ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            torch.autograd.function._SingleLevelFunction.apply = classmethod(_refuse_custom_gradient)
+            stack.callback(delattr, torch.autograd.function._SingleLevelFunction, "apply")
+        stack.callback(setattr, tracing, "active", False)
+        tracing.active = True
+        yield
+
+
+_lock = threading.Lock()
+
+
 def _trace(
     cell: Cell,
     input_size: int,
@@ -165,7 +200,9 @@ def _trace(
     inputs = [symbol("input", "x", (input_size,))]
     inputs += [symbol("input", name, resolve(spec.size)) for name, spec in cell.inputs.items()]
     try:
-        returned = cell.equations(p, inputs[0], *states, *inputs[1:], **dict(options))
+        with _lock, _watching_torch():
+            arguments = [Symbol(value.node, value.ndim) for value in (inputs[0], *states, *inputs[1:])]
+            returned = cell.equations(p, *arguments, **dict(options))
         results = [
             as_symbol(value).node
             for value in (returned if isinstance(returned, tuple | list) else [returned])
@@ -181,7 +218,7 @@ def _trace(
         if proj_size and len(results) > len(states):
             raise CellError("its output is not its first state")
         updates[0] = p.project(updates[0], proj_size) if proj_size else updates[0]
-    except (ValueError, TypeError, IndexError) as error:
+    except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
         problem = f"{cell.__name__} cannot take proj_size: {error}" if proj_size else str(error)
         raise CellError(f"{problem}\n{_line(error, cell)}") from error
 
@@ -208,6 +245,9 @@ def _trace(
         tuple(shapes),
         {name: shape or (1,) for name, (_, shape) in shown.items()},
     )
+
+
+_trace_once = lru_cache(maxsize=512)(_trace)
 
 
 def _line(error: Exception, cell: Cell) -> str:

@@ -80,7 +80,8 @@ def minimum(a: Symbol | float, b: Symbol | float) -> Symbol:
 
 @_listed
 def clip(x: Symbol, low: Symbol | float, high: Symbol | float) -> Symbol:
-    return where(x < low, low, where(x > high, high, x))
+    raised = where(x < low, low, x)
+    return where(raised > high, high, raised)
 
 
 @_listed

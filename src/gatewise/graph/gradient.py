@@ -48,17 +48,19 @@ class Gradient:
     """One step backwards, from "output_gradient" leaves and "carry" leaves (the next states' gradients).
 
     A parameter's gradient is the sum, over all rows and steps, of its entry in `sums` and of the outer
-    products of the pairs in `outers`.
+    products of the pairs in `weight_gradient_factors`.
     """
 
     inputs: dict[Node, Node]
     states: tuple[Node, ...]
     sums: dict[Node, Node]
-    outers: dict[Node, list[tuple[Node, Node]]]
+    weight_gradient_factors: dict[Node, list[tuple[Node, Node]]]
 
     @property
     def roots(self) -> list[Node]:
-        factors = [factor for pairs in self.outers.values() for pair in pairs for factor in pair]
+        factors = [
+            factor for pairs in self.weight_gradient_factors.values() for pair in pairs for factor in pair
+        ]
         return [*self.states, *self.inputs.values(), *self.sums.values(), *factors]
 
 
@@ -114,7 +116,7 @@ def differentiate(step: Step, wanted: Iterable[Node]) -> Gradient:
             active.add(node)
 
     received: dict[Node, _Contributions] = defaultdict(_Contributions)
-    outers: dict[Node, list[tuple[Node, Node]]] = defaultdict(list)
+    weight_gradient_factors: dict[Node, list[tuple[Node, Node]]] = defaultdict(list)
     for op, results in (("output_gradient", step.outputs), ("carry", step.updates)):
         for index, result in enumerate(results):
             received[result].whole.append(leaf(op, index, result.shape))
@@ -129,7 +131,7 @@ def differentiate(step: Step, wanted: Iterable[Node]) -> Gradient:
             x, weight, *addend = node.args
             received[x].products.append((gradient, weight, not node.attr))
             if weight in active:
-                outers[weight].append((gradient, x) if node.attr else (x, gradient))
+                weight_gradient_factors[weight].append((gradient, x) if node.attr else (x, gradient))
             for arg in addend:
                 received[arg].whole.append(gradient)
         else:
@@ -142,5 +144,5 @@ def differentiate(step: Step, wanted: Iterable[Node]) -> Gradient:
         inputs={node: received[node].total(node.shape) for node in wanted if node.op == "input"},
         states=tuple(received[node].total(node.shape) for node in step.states),
         sums={node: received[node].total(node.shape) for node in summed},
-        outers=dict(outers),
+        weight_gradient_factors=dict(weight_gradient_factors),
     )

@@ -53,8 +53,11 @@ def with_dropout(step: Step, sources: Iterable[Node], purpose: str) -> Step:
 def _with_updates(step: Step, updates: Iterable[Node]) -> Step:
     """Other next states; outputs that were the old ones follow."""
     updates = tuple(updates)
-    moved = dict(zip(step.updates, updates, strict=True))
-    return replace(step, updates=updates, outputs=tuple(moved.get(node, node) for node in step.outputs))
+    # Two states may be given one value. The output is then the first, and a trace lists each in its place.
+    outputs = [updates[step.updates.index(node)] if node in step.updates else node for node in step.outputs]
+    if step.outputs[1:][-len(updates) :] == step.updates:
+        outputs[-len(updates) :] = updates
+    return replace(step, updates=updates, outputs=tuple(outputs))
 
 
 def with_zoneout(step: Step, *, sampled: bool) -> Step:
@@ -91,15 +94,15 @@ def with_probes(step: Step) -> Step:
     probes = [leaf("input", f"probe.{state.attr}", state.shape) for state in step.states]
 
     def visit(old: Node, node: Node) -> Node:
-        for update, probe in zip(step.updates, probes, strict=True):
-            node = apply("add", node, probe) if old is update and old.args else node
-        return node
+        return (
+            apply("add", node, probes[step.updates.index(old)]) if old in step.updates and old.args else node
+        )
 
-    # A state that only delays an input or an old state has no part in that value's other uses.
+    # A state that only copies an input or another state has no part in that value's other uses.
     probed = step.rewritten({}, visit)
     updates = (
-        new if new.args else apply("add", new, probe)
-        for new, probe in zip(probed.updates, probes, strict=True)
+        new if new.args and probed.updates.index(new) == index else apply("add", new, probes[index])
+        for index, new in enumerate(probed.updates)
     )
     return _with_inputs(replace(probed, updates=tuple(updates)), probes)
 

@@ -30,7 +30,7 @@ class Plan:
     wanted: tuple[Node, ...] = ()
     # For each parameter with a gradient: its running sum, and the pairs whose outer products add to it.
     sums: dict[Node, Node] = field(default_factory=dict)
-    outers: dict[Node, list[tuple[Node, Node]]] = field(default_factory=dict)
+    weight_gradient_factors: dict[Node, list[tuple[Node, Node]]] = field(default_factory=dict)
 
 
 def _writes(op: str, values: Iterable[Node]) -> list[Write]:
@@ -85,12 +85,17 @@ def plan_backward(step: Step, saved: tuple[Node, ...], wanted: Sequence[Node]) -
     from_saved = {write.value: write.place for write in _writes("saved", saved)}
     # A carry is gone once its step is over. A copy costs nothing in registers, and is stored if needed later.
     from_saved |= {node: build.copy(node, node.shape) for node in walk(gradient.roots) if node.op == "carry"}
-    outers: dict[Node, list[tuple[Node, Node]]] = {}
-    for weight, pairs in gradient.outers.items():
+    weight_gradient_factors: dict[Node, list[tuple[Node, Node]]] = {}
+    for weight, pairs in gradient.weight_gradient_factors.items():
         lowered = (_lowered(pair, from_saved) for pair in pairs)
-        outers[weight] = [(_strided(left), _strided(right)) for left, right in lowered]
-    factors = [factor for pairs in outers.values() for pair in pairs for factor in pair]
+        weight_gradient_factors[weight] = [(_strided(left), _strided(right)) for left, right in lowered]
+    factors = [factor for pairs in weight_gradient_factors.values() for pair in pairs for factor in pair]
     sums = {parameter: running[value] for parameter, value in gradient.sums.items()}
     return Plan(
-        step, schedule(_lowered_writes(writes, from_saved), factors), saved, tuple(wanted), sums, outers
+        step,
+        schedule(_lowered_writes(writes, from_saved), factors),
+        saved,
+        tuple(wanted),
+        sums,
+        weight_gradient_factors,
     )

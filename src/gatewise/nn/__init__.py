@@ -1,8 +1,25 @@
 """Recurrent layers for PyTorch."""
 
+from gatewise.nn.accelerate import accelerated_subclass_instance
+from gatewise.nn.cells import GRUCell, LSTMCell, RNNCell
+from gatewise.nn.directions import Directions
 from gatewise.nn.mamba import Mamba
 from gatewise.nn.recurrent import Recurrent
-from gatewise.nn.single_step import GRUCell, LSTMCell, RNNCell
-from gatewise.nn.stock import GRU, LSTM, RNN
+from gatewise.nn.rnn import GRU, LSTM, RNN
 
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "Mamba", "RNNCell", "Recurrent"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
+    "Directions",
+    "GRUCell",
+    "LSTMCell",
+    "Mamba",
+    "RNNCell",
+    "Recurrent",
+    "accelerated_subclass_instance",
+]
+
+# Pickles name the public path, so that files can move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

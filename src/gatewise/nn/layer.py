@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,21 +11,26 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
+from gatewise import moved
+from gatewise.compat import untraced
 from gatewise.graph.cell import Cell, Traced
-from gatewise.nn.hooks import refresh_weights
-from gatewise.nn.initial import apply_options
-from gatewise.nn.options import Options
-from gatewise.nn.recipe import Recipe, traced_stack
-from gatewise.nn.shortcut import plain_call
-from gatewise.nn.stack import Call, Stack
-from gatewise.nn.watchers import as_one_node, untraced
+from gatewise.nn._execution.config import CellConfig, Sizes, configure
+from gatewise.nn._execution.guard_cache import recall, remember
+from gatewise.nn._execution.options import Options, step_for
+from gatewise.nn._execution.prepared import PreparedCall
+from gatewise.nn._execution.sequences import as_state, packed_batch, padded_batch, state_list
+from gatewise.nn._execution.stack import Call, Stack
+from gatewise.nn._torch.classes import scriptable
+from gatewise.nn._torch.fx import as_one_node
+from gatewise.nn._torch.hooks import refresh_weights
+from gatewise.nn.initialisation import apply_options
 
 
-def _rate(name: str) -> property:
+def _option(name: str) -> property:
     """An option that can be changed between calls, as torch's `dropout` can."""
 
-    def change(layer: "Layer", rate: Any) -> None:
-        options = replace(layer.options, **{name: rate})
+    def change(layer: "Layer", value: Any) -> None:
+        options = replace(layer.options, **{name: value})
         options.check_against(layer.traced_layers()[0])
         layer.options = options
 
@@ -44,15 +50,16 @@ class Layer(torch.nn.Module):
     proj_size: int
     # The names of the parameters of each layer and direction.
     _all_weights: list[list[str]]
-    _recipe: Recipe
+    _config: CellConfig
     _follows_autocast = True
     options = Options()
-    recurrent_dropout, input_dropout = _rate("recurrent_dropout"), _rate("input_dropout")
-    weight_dropout, zoneout = _rate("weight_dropout"), _rate("zoneout")
+    recurrent_dropout, input_dropout = _option("recurrent_dropout"), _option("input_dropout")
+    weight_dropout, zoneout, backend = _option("weight_dropout"), _option("zoneout"), _option("backend")
+    forget_bias, chrono, orthogonal = _option("forget_bias"), _option("chrono"), _option("orthogonal")
 
     @property
     def cell(self) -> Cell:
-        return self._recipe.cell
+        return self._config.cell
 
     @property
     def _directions(self) -> int:
@@ -62,7 +69,24 @@ class Layer(torch.nn.Module):
         return self.input_size, self.hidden_size, self.num_layers, self._directions, self.bias, self.proj_size
 
     def traced_layers(self) -> tuple[Traced, ...]:
-        return traced_stack(self._recipe, *self._sizes())
+        return self._config.layers
+
+    def _configure(self, cell: Cell, options: dict[str, Any]) -> CellConfig:
+        return configure(cell, options, Sizes(*self._sizes()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if "options" in state:
+            state["options"] = self.options.changed()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = moved.layer_state(state)
+        if "options" in state:
+            state["options"] = Options(**state["options"])
+        super().__setstate__(state)
+        if isinstance(state.get("_config"), tuple):
+            self._config = self._configure(*state["_config"])
 
     def _weights(self) -> list[list[Any]]:
         """Looked up on each call, so that parametrisations, pruning and replaced weights take effect."""
@@ -88,6 +112,10 @@ class Layer(torch.nn.Module):
             tensors = dict(zip(names, self.cell_parameters(traced, layer, direction), strict=True))
             apply_options(traced, tensors, self.options, self.hidden_size)
 
+    def _config_key(self) -> tuple:
+        """Plain values from which a compiled graph finds the configuration again."""
+        return (self._config.key,)
+
     def _settings(self) -> tuple[bool, float, bool, bool, str]:
         return self.batch_first, self.dropout, self.training, self._follows_autocast, type(self).__name__
 
@@ -100,7 +128,7 @@ class Layer(torch.nn.Module):
         self,
         input: Tensor | PackedSequence,
         hx: Any = None,
-        *,
+        # Not keyword-only: the TorchScript exporter to ONNX passes every default by position.
         lengths: Tensor | Sequence[int] | None = None,
         resets: Tensor | PackedSequence | None = None,
         reset_state: Any = None,
@@ -121,9 +149,12 @@ class Layer(torch.nn.Module):
         """
         if is_dynamo_compiling() and isinstance(input, Tensor) and input.device.type == "cpu":
             # Loading torch's compiler takes a second, which only its users should wait for.
-            from gatewise.nn.compiling import forward_in_graph
+            from gatewise.nn._torch.compile import forward_in_graph
 
-            return forward_in_graph(self, (input, hx, lengths, resets, reset_state, inputs))
+            arguments = (input, hx, lengths, resets, reset_state, inputs)
+            return forward_in_graph(
+                self._config_key(), self.options, self._weights(), self._settings(), arguments
+            )
         if resets is None and reset_state is None and not inputs:
             return self._plain_forward(input, hx, lengths)
         return self._general_forward(Call(input, hx, lengths, resets, reset_state, inputs))
@@ -140,26 +171,47 @@ class Layer(torch.nn.Module):
             )
         return self.as_stack(weights).forward(call)
 
-    def _is_quiet(self) -> bool:
+    def _has_no_active_option(self) -> bool:
         """Whether no option acts on this call."""
         options = self.options
-        noisy = self.training and (self.dropout or options.weight_dropout or options.acting(True))
+        noisy = self.training and (self.dropout or options.weight_dropout or options.active(True))
         return not (noisy or options.zoneout or options.backend)
 
     @untraced
     def _plain_forward(self, input: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
         x = input.data if type(input) is PackedSequence else input
-        if type(x) is not Tensor or not (x.is_cpu and self._is_quiet()):
+        if type(x) is not Tensor or not (x.is_cpu and self._has_no_active_option()):
             return self._general_forward(Call(input, hx, lengths, None, None, {}))
-        weights = self._weights()
-
-        def in_full() -> tuple[Any, Any]:
-            return self._general_forward(Call(input, hx, lengths, None, None, {}), weights)
-
-        layers = self.traced_layers()
-        if len(weights) != len(layers) * self._directions:
-            return in_full()
-        return plain_call(layers, weights, self.batch_first, (input, hx, lengths), in_full)
+        config, weights, is_packed = self._config, self._weights(), x is not input
+        count = len(config.cell.states)
+        given = [] if hx is None else state_list(hx, count, "hidden")
+        key, tensors = (
+            (config, self.num_layers, self.bidirectional, is_packed, len(given)),
+            (x, *given, *chain(*weights)),
+        )
+        if prepared := recall(key, tensors):
+            batch = packed_batch(input, lengths) if is_packed else padded_batch(x, self.batch_first, lengths)
+            initial = [state.contiguous() for state in given if state.shape[1] == batch.rows]
+            if len(initial) == len(given) and batch.tokens:
+                y, states = prepared.run(
+                    batch,
+                    x.contiguous(),
+                    initial or [None] * count,
+                    lambda _, at, x: (x, *weights[at]),
+                    checked=True,
+                )
+                # Building a PackedSequence the usual way checks again what `packed_batch` has checked.
+                return tuple.__new__(type(input), (y, *input[1:])) if is_packed else y, as_state(states)
+        result = self._general_forward(Call(input, hx, lengths, None, None, {}), weights)
+        steps = [step_for(traced, ()) for traced in config.layers]
+        takes_weights_as_given = all(len(s.inputs) == 1 and s.folded[1] == s.parameters for s in steps)
+        if not prepared and (is_packed or x.dim() == 3) and takes_weights_as_given:
+            loose = {0: range(x.dim() - 1)} | dict.fromkeys(range(1, 1 + len(given)), range(1, 2))
+            folded = [step.folded[0] for step in steps]
+            remember(
+                key, tensors, loose, PreparedCall(folded, config.layers[0].state_shapes, self._directions)
+            )
+        return result
 
     @untraced
     def trace(
@@ -181,6 +233,4 @@ class Layer(torch.nn.Module):
         return self.as_stack().trace(Call(input, hx, lengths, resets, reset_state, inputs))
 
     def __prepare_scriptable__(self) -> torch.nn.Module:
-        from gatewise.nn.swap import scriptable
-
         return scriptable(self)

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 
 from gatewise.cells.state_space import log_rates, mamba_block, step_bias
-from gatewise.nn.hooks import has_other_hooks, refresh_weights
-from gatewise.nn.initial import fill
+from gatewise.nn._torch.hooks import has_other_hooks, refresh_weights
+from gatewise.nn.initialisation import fill
 from gatewise.nn.layer import Layer
-from gatewise.nn.recipe import recipe_for
 from gatewise.nn.recurrent import check_sizes
 
 
@@ -39,7 +38,7 @@ class Mamba(Layer):
         channels, rank = expand * d_model, -(-d_model // 16) if dt_rank is None else dt_rank
         check_sizes(dt_rank=rank)
         self.input_size, self.hidden_size, self.bias, self.batch_first = d_model, channels, bias, batch_first
-        self._recipe = recipe_for(mamba_block, ("state_size", d_state), ("dt_rank", rank), ("taps", d_conv))
+        self._config = self._configure(mamba_block, {"state_size": d_state, "dt_rank": rank, "taps": d_conv})
         self._all_weights = [[spec.name for spec in self.traced_layers()[0].parameters]]
         made: dict[str, Any] = {"device": device, "dtype": dtype}
         self.in_proj = torch.nn.Linear(d_model, 2 * channels, bias, **made)

@@ -9,10 +9,9 @@ import torch
 
 from gatewise import cells
 from gatewise.graph.cell import Cell
-from gatewise.nn.initial import fill
+from gatewise.nn._execution.options import Options, check_probability
+from gatewise.nn.initialisation import fill
 from gatewise.nn.layer import Layer
-from gatewise.nn.options import Options, check_probability
-from gatewise.nn.recipe import recipe_for
 
 
 def check_sizes(**sizes: Any) -> None:
@@ -21,6 +20,13 @@ def check_sizes(**sizes: Any) -> None:
             raise TypeError(f"{name} should be of type int, got: {type(size).__name__}")
         if size <= 0:
             raise ValueError(f"{name} must be greater than zero")
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    for name, value in options.items():
+        if not isinstance(value, Hashable):
+            raise TypeError(f"{name} cannot be a {type(value).__name__}, which may change; use a tuple")
+    return options
 
 
 class Recurrent(Layer):
@@ -57,16 +63,14 @@ class Recurrent(Layer):
         if not 0 <= proj_size < hidden_size:
             raise ValueError("proj_size has to be smaller than hidden_size, or 0 for no projection")
         self.options = Options.take(options)
-        for name, value in options.items():
-            if not isinstance(value, Hashable):
-                raise TypeError(f"{name} cannot be a {type(value).__name__}, which may change; use a tuple")
-        self._recipe = recipe_for(cells.find(cell), *options.items())
-        if taken := self.cell.options.keys() & _OWN_ARGUMENTS:
+        cell = cells.find(cell)
+        if taken := cell.options.keys() & _OWN_ARGUMENTS:
             raise ValueError(f"the layer has an argument {min(taken)!r} itself; rename the cell's option")
         self.input_size, self.hidden_size = input_size, hidden_size
         self.num_layers, self.proj_size = num_layers, proj_size
         self.bias, self.batch_first, self.bidirectional = bool(bias), bool(batch_first), bool(bidirectional)
         self.dropout = float(dropout)
+        self._config = self._configure(cell, _checked(options))
         self._all_weights = []
         for traced, layer, direction in self._each_direction():
             self._all_weights.append(
@@ -76,6 +80,29 @@ class Recurrent(Layer):
                 blank = torch.empty(spec.shape, device=device, dtype=dtype)
                 self.register_parameter(name, torch.nn.Parameter(blank))
         self.reset_parameters()
+
+    def __getattr__(self, name: str) -> Any:
+        config = self.__dict__.get("_config")
+        if config is not None and name in config.cell.options:
+            return config.options.get(name, config.cell.options[name])
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """One of the cell's own options takes effect from the next call."""
+        old = self.__dict__.get("_config")
+        if name == "_config" or old is None or name not in old.cell.options:
+            return super().__setattr__(name, value)
+        new = self._configure(old.cell, old.options | _checked({name: value}))
+        before, after = (
+            [
+                ([(spec.name, spec.shape) for spec in traced.parameters], traced.state_shapes)
+                for traced in c.layers
+            ]
+            for c in (old, new)
+        )
+        if before != after:
+            raise ValueError(f"{name}={value!r} needs other parameters or states; build a new layer")
+        self._config = new
 
     @property
     def output_size(self) -> int:
@@ -100,7 +127,7 @@ class Recurrent(Layer):
         }
         listed = (
             f", {name}={value!r}"
-            for name, value in (changed | self._recipe.options | self.options.changed()).items()
+            for name, value in (changed | self._config.options | self.options.changed()).items()
         )
         return f"{self.cell.__name__!r}, {self.input_size}, {self.hidden_size}{''.join(listed)}"
 

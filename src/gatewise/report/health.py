@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gatewise.graph.cell import Traced
 from gatewise.graph.node import walk
-from gatewise.nn.flow import gradient_flow
+from gatewise.nn.gradient_flow import gradient_flow
 from gatewise.nn.layer import Layer
 from gatewise.report.readings import Reading, as_call, traces
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
 
+from gatewise.nn.accelerate import accelerate
 from gatewise.nn.layer import Layer
-from gatewise.nn.swap import accelerate
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gatewise.backends.cpu.stream.layout import Layout
-from gatewise.backends.cpu.target import Format
+from gatewise.backends.cpu.target import KernelConfig
 from gatewise.errors import InputError, ModelFileError
 from gatewise.graph.step import Step
 from gatewise.outputs import StrPath
@@ -106,7 +106,7 @@ class Model:
                 "have not arrived yet. Stream.run takes a whole sequence"
             )
 
-    def packed(self, format: Format, precision: str) -> tuple[Layout, np.ndarray]:
+    def packed(self, format: KernelConfig, precision: str) -> tuple[Layout, np.ndarray]:
         """The layout of a streaming kernel, and the weights as that reads them."""
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
@@ -174,3 +174,7 @@ class Model:
 
 def _is_same(weight: np.ndarray, other: np.ndarray) -> bool:
     return weight.dtype == other.dtype and np.array_equal(weight, other, equal_nan=True)
+
+
+# Pickles name the public path.
+Model.__module__ = "gatewise"

@@ -9,10 +9,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gatewise.backends.cpu.kernel import default_target
+from gatewise import moved
+from gatewise.backends.cpu.sequence.kernel import default_target
 from gatewise.backends.cpu.stream.call import Runner
 from gatewise.backends.cpu.stream.layout import Layout
-from gatewise.backends.cpu.target import Format
+from gatewise.backends.cpu.target import KernelConfig
 from gatewise.runtime.model import Model
 from gatewise.runtime.whole_sequence import Passes
 
@@ -22,7 +23,7 @@ _packed: WeakKeyDictionary[Model, dict[tuple, tuple[Layout, np.ndarray]]] = Weak
 
 
 def _shared_weights(model: Model, precision: str) -> tuple[Layout, np.ndarray]:
-    known, key = _packed.setdefault(model, {}), (Format(default_target(), 4), precision)
+    known, key = _packed.setdefault(model, {}), (KernelConfig(default_target(), 4), precision)
     if key not in known:
         known[key] = model.packed(*key)
     return known[key]
@@ -58,7 +59,8 @@ class ModelStream:
         self._runner: Runner = Runner(*_shared_weights(model, precision), self._batch)
         self._initial: np.ndarray = model.initial_state()
         is_plain = not model.backward and model.extra_inputs.keys() <= model.defaults.keys()
-        self._quick: Callable = self._runner.kernel(1).step if is_plain else _not_quick
+        self._kernel = self._runner.kernel(1) if is_plain else None
+        self._quick: Callable = self._kernel.step if self._kernel else _not_quick
         self.reset()
 
     @property
@@ -76,8 +78,12 @@ class ModelStream:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.model!r}, batch={self.batch}, precision={self.precision!r})"
 
-    def __reduce__(self) -> tuple:
-        return _restored, (type(self), self.model, self.batch, self.precision, self.state)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self.model, "batch": self.batch, "precision": self.precision, "state": self.state}
+
+    def __setstate__(self, stored: dict[str, Any]) -> None:
+        ModelStream.__init__(self, stored["model"], stored["batch"], precision=stored["precision"])
+        self.state = stored["state"]
 
     def step(
         self, frame: ArrayLike, /, out: np.ndarray | None = None, rows: ArrayLike | None = None, **inputs: Any
@@ -210,9 +216,4 @@ class ModelStream:
         return Passes(self._model, afresh)
 
 
-def _restored(
-    kind: type[ModelStream], model: Model, batch: int, precision: str, state: np.ndarray
-) -> ModelStream:
-    stream = kind(model, batch, precision=precision)
-    stream.state = state
-    return stream
+__getattr__ = moved.lookup(__name__)

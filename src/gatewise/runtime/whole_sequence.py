@@ -7,9 +7,9 @@ import numpy as np
 
 from gatewise.graph import build
 from gatewise.graph.node import Node, leaf, walk
+from gatewise.graph.recurrences import Recurrence, recurrences
 from gatewise.graph.step import Step
 from gatewise.runtime.model import Model, UnsupportedError
-from gatewise.runtime.recurrences import Recurrence, recurrences
 
 
 class Passes:

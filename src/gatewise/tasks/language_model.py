@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gatewise.capture.torch.modules import to_model
 from gatewise.data.corpus import encode_corpus, read_corpus
 from gatewise.data.ragged import Ragged, length_batches
 from gatewise.data.table import Table
 from gatewise.data.texts import read_texts
 from gatewise.data.tokens import END, UNKNOWN, UNKNOWN_WORD, Vocabulary, learn_vocabulary, vocabulary_of
-from gatewise.nn.deploy.capture import to_model
 from gatewise.runtime.model import Model
 from gatewise.tasks.cross_entropy import summed_cross_entropy, token_losses
 from gatewise.tasks.estimator import Estimator

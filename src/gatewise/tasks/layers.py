@@ -11,7 +11,7 @@ from gatewise import cells
 from gatewise.errors import InputError
 from gatewise.graph.symbol import CellError
 from gatewise.nn import Recurrent
-from gatewise.nn.options import recurrent_matrices
+from gatewise.nn._execution.options import recurrent_matrices
 
 # From this many multiplications, oneDNN's faster product repays setting it up.
 _ONEDNN_WORK = 1 << 23

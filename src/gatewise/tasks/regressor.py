@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gatewise.capture.torch.modules import to_model
 from gatewise.data import columns
 from gatewise.data.answers import answers_in_table, given_answers
 from gatewise.data.numbers import short_numbers
@@ -15,7 +16,6 @@ from gatewise.data.ragged import Ragged
 from gatewise.data.signals import Signals, read_signals
 from gatewise.data.table import Table
 from gatewise.errors import InputError
-from gatewise.nn.deploy.capture import to_model
 from gatewise.runtime.model import Model
 from gatewise.tasks import signal_network
 from gatewise.tasks.estimator import Estimator

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gatewise.capture.torch.modules import to_model
 from gatewise.data import columns
 from gatewise.data.audio import FRAMES_A_SECOND, MELS
 from gatewise.data.ragged import Ragged
@@ -20,7 +21,6 @@ from gatewise.data.table import Table
 from gatewise.data.texts import texts_of
 from gatewise.data.tokens import END, Vocabulary, count_tokens, learn_vocabulary, vocabulary_of
 from gatewise.errors import InputError
-from gatewise.nn.deploy.capture import to_model
 from gatewise.runtime.model import Model, UnsupportedError
 from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.layers import dropout

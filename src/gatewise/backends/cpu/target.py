@@ -52,7 +52,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Format:
+class KernelConfig:
     """A target with the size of its floats, and the register tile that follows from the two."""
 
     target: Target

@@ -78,7 +78,9 @@ def touched(stages: Iterable[Stage]) -> Iterator[Node]:
 class Layout:
     def __init__(self, plan: Plan) -> None:
         self.plan, stages = plan, plan.schedule.stages
-        factors = [factor for pairs in plan.outers.values() for pair in pairs for factor in pair]
+        factors = [
+            factor for pairs in plan.weight_gradient_factors.values() for pair in pairs for factor in pair
+        ]
         later = [*touched(stages[Phase.BACKWARD] + stages[Phase.AFTER]), *factors]
         self.keeps_history = any(viewed(node).op == "state" for node in later)
         everything = [*touched(stages[Phase.BEFORE] + stages[Phase.FORWARD]), *later]

@@ -110,7 +110,7 @@ class Passes(NamedTuple):
             total = memory[plan.sums[parameter]].sum(0, keepdim=True)
         else:
             total = self._blank(1, parameter.size, zeros=True)
-        for pair in plan.outers.get(parameter, ()):
+        for pair in plan.weight_gradient_factors.get(parameter, ()):
             lefts, rights = (program.matrix(factor, tokens, memory, 0, tokens.count, 0) for factor in pair)
             for out, left, right in zip(total.view(-1, *parameter.shape), lefts, rights, strict=True):
                 torch.addmm(out, left.T, right, out=out)

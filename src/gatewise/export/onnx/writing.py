@@ -6,14 +6,14 @@ from itertools import count
 import onnx
 from onnx import TensorProto, helper
 
-from gatewise.export.onnx import files
+from gatewise.capture.onnx import files
+from gatewise.capture.onnx.side_inputs import START_KEY
+from gatewise.cells.onnx_matching import match
 from gatewise.export.onnx.expressions import Expressions, declared, features
-from gatewise.export.onnx.matching import match
-from gatewise.export.onnx.side_inputs import START_KEY
 from gatewise.graph.node import Node
+from gatewise.graph.recurrences import Recurrence, recurrences
 from gatewise.outputs import StrPath, write_atomically
 from gatewise.runtime.model import Model, UnsupportedError
-from gatewise.runtime.recurrences import Recurrence, recurrences
 
 OPSET = 17
 

@@ -11,7 +11,7 @@ from gatewise.graph.cell import Input, cell
 from gatewise.graph.parameters import Parameters
 from gatewise.graph.symbol import Symbol
 from gatewise.nn import Recurrent
-from gatewise.nn.flow import gradient_flow
+from gatewise.nn.gradient_flow import gradient_flow
 from gatewise.report.page import numbers
 
 STEPS, FEATURES, UNITS, FORGET_BIAS = 61, 8, 32, 3.0

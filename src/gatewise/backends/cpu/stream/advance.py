@@ -12,17 +12,17 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from gatewise.backends.cpu.emit import I32, I64, VOID, Code, Index, Pointer, Value
-from gatewise.backends.cpu.stages import Rows, address, emit_loop, move
+from gatewise.backends.cpu.codegen.builder import I32, I64, VOID, FunctionBuilder, Index, Pointer, Value
+from gatewise.backends.cpu.codegen.stages import Rows, address, emit_loop, move
+from gatewise.backends.cpu.codegen.thread_group import flushing_denormals
 from gatewise.backends.cpu.stream.layout import Layout, matrix_of, uncopied
 from gatewise.backends.cpu.stream.row_products import Row, multiply_row, multiply_row_int8
-from gatewise.backends.cpu.team import flushing_denormals
 from gatewise.graph.node import Node, viewed
 from gatewise.graph.schedule import Phase, Scope
 
 
 class _Advance:
-    def __init__(self, code: Code, layout: Layout, block: int, token_type: ir.IntType) -> None:
+    def __init__(self, code: FunctionBuilder, layout: Layout, block: int, token_type: ir.IntType) -> None:
         self.code, self.layout, self.step = code, layout, layout.step
         self.block, self.token_type = block, token_type
         self.weights, self.scratch, self.state, self.frames, self.extras = code.arguments[:5]
@@ -168,7 +168,7 @@ class _Advance:
 
 def emit_advance(module: ir.Module, layout: Layout, block: int, token_type: ir.IntType = I64) -> ir.Function:
     """With a `block` of more than one token, which takes float32 weights, the code calls `multiply`."""
-    code = Code(module, layout.format, "advance", "p" * 7 + "ii", I32)
+    code = FunctionBuilder(module, layout.format, "advance", "p" * 7 + "ii", I32)
     advance, failed = _Advance(code, layout, block, token_type), code.variable(code.wrap(I32(0)))
     if layout.table_rows:
         with code.loop(0, advance.rows * advance.steps) as index:

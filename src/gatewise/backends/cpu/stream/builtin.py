@@ -6,9 +6,18 @@ stable ABI, and the leading fields of NumPy's `PyArrayObject`, which are part of
 
 from llvmlite import ir
 
-from gatewise.backends.cpu.emit import I32, I64, POINTER, VOID, Code, Index, Pointer, Value
+from gatewise.backends.cpu.codegen.builder import (
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    FunctionBuilder,
+    Index,
+    Pointer,
+    Value,
+)
 from gatewise.backends.cpu.stream.call import HEAD_WORDS, Context
-from gatewise.backends.cpu.target import Format
+from gatewise.backends.cpu.target import KernelConfig
 
 # The words of an array after its object header, and its flags.
 _DATA, _AXES, _SHAPE, _TYPE, _FLAGS = (HEAD_WORDS + field for field in (0, 1, 2, 5, 6))
@@ -17,8 +26,8 @@ _WRITEABLE = _READABLE | 0x400
 
 
 class _Builtin:
-    def __init__(self, module: ir.Module, format: Format, name: str) -> None:
-        self.code = Code(module, format, name, "ppi", POINTER)
+    def __init__(self, module: ir.Module, format: KernelConfig, name: str) -> None:
+        self.code = FunctionBuilder(module, format, name, "ppi", POINTER)
         owner, self.arguments, _ = self.code.arguments
         self.context = owner.address(_DATA)
 
@@ -107,6 +116,6 @@ def _emit_run(builtin: _Builtin) -> None:
     builtin.finish(builtin.advance(data, rows, steps).select(outputs, builtin.context.address(Context.NONE)))
 
 
-def emit_builtins(module: ir.Module, format: Format) -> None:
+def emit_builtins(module: ir.Module, format: KernelConfig) -> None:
     _emit_step(_Builtin(module, format, "step"))
     _emit_run(_Builtin(module, format, "run"))

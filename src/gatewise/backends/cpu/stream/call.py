@@ -1,6 +1,7 @@
 """A stream's kernels as Python calls them."""
 
 import ctypes
+import threading
 from enum import IntEnum, auto
 from functools import cache, cached_property, lru_cache
 from importlib import import_module
@@ -8,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gatewise.backends.cpu import jit
-from gatewise.backends.cpu.kernel import routine
+from gatewise.backends.cpu.runtime import jit
+from gatewise.backends.cpu.sequence.kernel import routine
 from gatewise.backends.cpu.stream.layout import Layout, aligned_zeros
-from gatewise.backends.cpu.target import Format
+from gatewise.backends.cpu.target import KernelConfig
 
 if TYPE_CHECKING:
     from llvmlite import ir
@@ -67,7 +68,7 @@ def _imports() -> dict[str, int]:
 
 
 @cache
-def _builtins(format: Format) -> list[_MethodDefinition]:
+def _builtins(format: KernelConfig) -> list[_MethodDefinition]:
     """The definitions of `step` and `run`."""
 
     def generate(module: "ir.Module") -> None:
@@ -130,18 +131,17 @@ class Runner:
     def __init__(self, layout: Layout, weights: np.ndarray, rows: int) -> None:
         self._layout, self._weights, size = layout, weights, rows * layout.state_size
         self.state = aligned_zeros(size + layout.format.lanes)[:size].reshape(rows, layout.state_size)
+        # Threads may step different rows at the same time, so each has scratch of its own.
+        self._local = threading.local()
 
     @cached_property
-    def _for_one_token(self) -> Kernel:
-        return Kernel(self._layout, 1, self._weights, self.state)
-
-    @cached_property
-    def _for_blocks(self) -> Kernel:
+    def _block(self) -> int:
         block = min(_BLOCK_TOKENS, _BLOCK_FLOATS // self._layout.scratch(1)[1])
-        if self._layout.int8 or block < 2:
-            return self._for_one_token
-        return Kernel(self._layout, block, self._weights, self.state)
+        return 1 if self._layout.int8 else max(1, block)
 
     def kernel(self, steps: int) -> Kernel:
         """For calls of so many steps. It does not depend on which rows they choose, so nor do the results."""
-        return self._for_blocks if steps > 1 or len(self.state) > 1 else self._for_one_token
+        block, known = self._block if steps > 1 or len(self.state) > 1 else 1, vars(self._local)
+        if str(block) not in known:
+            known[str(block)] = Kernel(self._layout, block, self._weights, self.state)
+        return known[str(block)]

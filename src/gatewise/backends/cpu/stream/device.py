@@ -6,12 +6,12 @@ The caller's block of memory holds the state, and after it the scratch.
 import numpy as np
 from llvmlite import ir
 
-from gatewise.backends.cpu.emit import I32, I64, POINTER, VOID, Code, Pointer
-from gatewise.backends.cpu.memory import round_up
-from gatewise.backends.cpu.stages import move
+from gatewise.backends.cpu.codegen.builder import I32, I64, POINTER, VOID, FunctionBuilder, Pointer
+from gatewise.backends.cpu.codegen.stages import move
+from gatewise.backends.cpu.sequence.memory import round_up
 from gatewise.backends.cpu.stream.advance import emit_advance
 from gatewise.backends.cpu.stream.layout import Layout
-from gatewise.backends.cpu.target import Format
+from gatewise.backends.cpu.target import KernelConfig
 from gatewise.graph.node import walk
 
 
@@ -32,9 +32,9 @@ def _constant(module: ir.Module, name: str, floats: np.ndarray) -> ir.GlobalVari
     return variable
 
 
-def _emit_square_root(module: ir.Module, format: Format) -> None:
+def _emit_square_root(module: ir.Module, format: KernelConfig) -> None:
     """LLVM calls `sqrtf` on a processor without the instruction. This one keeps libm out of the object."""
-    code = Code(module, format, "sqrtf", [ir.FloatType()], ir.FloatType())
+    code = FunctionBuilder(module, format, "sqrtf", [ir.FloatType()], ir.FloatType())
     code.function.linkage = "internal"
     given = code.arguments[0].spread(1)
     is_tiny = given < 2.0**-100
@@ -62,10 +62,10 @@ def emit_device(
         _emit_square_root(module, format)
     stored = _constant(module, "weights", weights)
 
-    code = Code(module, format, f"{prefix}_state_size", "", size_type)
+    code = FunctionBuilder(module, format, f"{prefix}_state_size", "", size_type)
     code.finish(code.wrap(size_type(state_bytes(layout))))
 
-    code = Code(module, format, f"{prefix}_reset", "p", VOID)
+    code = FunctionBuilder(module, format, f"{prefix}_reset", "p", VOID)
     start = Pointer(code, _constant(module, "initial", initial)) if initial.any() else 0
     move(code, layout.state_size, code.arguments[0], start)
     # No result depends on what scratch held, but a memory checker cannot know that.
@@ -73,7 +73,7 @@ def emit_device(
     code.finish()
 
     for name, count in (("step", []), ("run", [size_type])):
-        code = Code(module, format, f"{prefix}_{name}", [*f"pp{extras}p", *count], I32)
+        code = FunctionBuilder(module, format, f"{prefix}_{name}", [*f"pp{extras}p", *count], I32)
         state, frames, *given, outputs = code.arguments[: 3 + len(extras)]
         steps = code.wrap(code.builder.zext(code.arguments[-1].ir, I64)) if count else 1
         memory = Pointer(code, stored), state + _scratch_offset(layout), state

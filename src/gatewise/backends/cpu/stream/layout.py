@@ -16,8 +16,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from gatewise.backends.cpu.memory import round_up
-from gatewise.backends.cpu.target import Format
+from gatewise.backends.cpu.sequence.memory import round_up
+from gatewise.backends.cpu.target import KernelConfig
 from gatewise.errors import InputError
 from gatewise.graph.node import Node, viewed, walk
 from gatewise.graph.plan import plan_forward
@@ -43,7 +43,7 @@ def uncopied(node: Node) -> Node:
     return node.args[0] if node.op == "broadcast" and node.args[0].shape == node.shape else node
 
 
-def _offsets(sizes: dict, format: Format) -> tuple[dict, int]:
+def _offsets(sizes: dict, format: KernelConfig) -> tuple[dict, int]:
     *starts, end = accumulate((round_up(size, 2 * format.lanes) for size in sizes.values()), initial=0)
     return dict(zip(sizes, starts, strict=True)), end + format.lanes
 
@@ -56,7 +56,7 @@ class Layout:
     """
 
     step: Step = field(compare=False)
-    format: Format
+    format: KernelConfig
     table_rows: int
     defaults: tuple[float, ...]
     int8: bool
@@ -173,12 +173,12 @@ def _grown(matrix: np.ndarray, rows: int, columns: int) -> np.ndarray:
     return grown
 
 
-def _panels(matrix: np.ndarray, format: Format) -> np.ndarray:
+def _panels(matrix: np.ndarray, format: KernelConfig) -> np.ndarray:
     """(width, depth) as (panels, depth, `format.panel`)."""
     return _grown(matrix, format.panel, 1).reshape(-1, format.panel, matrix.shape[1]).mT.ravel()
 
 
-def _quantised(matrix: np.ndarray, format: Format) -> np.ndarray:
+def _quantised(matrix: np.ndarray, format: KernelConfig) -> np.ndarray:
     """Each result's scale; then for each `CHAINS` vectors of results, bytes as (depth / 2, results, 2)."""
     if not np.isfinite(matrix).all():
         raise InputError('precision="int8" needs finite weights, and this model has NaN or infinite ones')

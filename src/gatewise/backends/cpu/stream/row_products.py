@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from gatewise.backends.cpu.emit import I32, Code, Index, Pointer, Value
-from gatewise.backends.cpu.memory import round_up
+from gatewise.backends.cpu.codegen.builder import I32, FunctionBuilder, Index, Pointer, Value
+from gatewise.backends.cpu.codegen.vector_math import OPERATIONS
+from gatewise.backends.cpu.sequence.memory import round_up
 from gatewise.backends.cpu.stream.layout import CHAINS, WEIGHT_LEVELS
-from gatewise.backends.cpu.vector_math import OPERATIONS
 
 I8, I16 = ir.IntType(8), ir.IntType(16)
 
@@ -27,7 +27,7 @@ class Row(NamedTuple):
     backwards: bool
 
     def groups(self, size: int) -> Iterator[tuple[Index, int]]:
-        """The results in whole vectors as `Code.spans` gives them, or from the last span to the first."""
+        """The results in whole vectors as `spans` gives them, or from the last span to the first."""
         code = self.x.code
         width = round_up(self.width, code.format.lanes)
         if not self.backwards:
@@ -40,7 +40,7 @@ class Row(NamedTuple):
             yield whole - size - first, columns
 
 
-def multiply_row(code: Code, row: Row) -> None:
+def multiply_row(code: FunctionBuilder, row: Row) -> None:
     """Several panels at a time."""
     lanes, panel, depth = code.format.lanes, code.format.panel, row.depth
     for first, columns in row.groups(round_up(CHAINS * lanes, panel)):
@@ -67,7 +67,7 @@ def _bytes_on(start: Pointer, count: Index) -> ir.Value:
     return code.builder.gep(start.ir, [code.integer(count).ir], source_etype=I8)
 
 
-def _peak(code: Code, x: Pointer, depth: int) -> Value:
+def _peak(code: FunctionBuilder, x: Pointer, depth: int) -> Value:
     """The largest magnitude in a row, or NaN if the row has one. Bit patterns order magnitudes so."""
     peaks: dict = {}
     lanes = min(depth, code.format.lanes)
@@ -81,7 +81,7 @@ def _peak(code: Code, x: Pointer, depth: int) -> Value:
     return reduce(OPERATIONS["maximum"], largest)
 
 
-def _quantise(code: Code, x: Pointer, depth: int, to: Pointer) -> Value:
+def _quantise(code: FunctionBuilder, x: Pointer, depth: int, to: Pointer) -> Value:
     """Write a row as 16-bit integers, so small that no sum overflows. Returns what one of them is worth."""
     levels = min(2**15 - 1, (2**31 - 1) // (WEIGHT_LEVELS * depth))
     peak = _peak(code, x, depth)
@@ -110,7 +110,7 @@ def _pair_products(weights: Value, pairs: Value) -> Value:
     return products.shuffle(range(0, 2 * lanes, 2)) + products.shuffle(range(1, 2 * lanes, 2))
 
 
-def multiply_row_int8(code: Code, row: Row, spare: Pointer) -> None:
+def multiply_row_int8(code: FunctionBuilder, row: Row, spare: Pointer) -> None:
     """An odd row's last pair ends in whatever `spare` held, and meets a zero weight."""
     lanes, builder = code.format.lanes, code.builder
     pairs, levels = round_up(row.depth, 2) // 2, row.weights + round_up(row.width, lanes)

@@ -1,0 +1,1 @@
+"""FunctionBuilder generation that every kernel shares."""

@@ -1,0 +1,1 @@
+"""Matrix multiplication: the register tile, and the packing of weights."""

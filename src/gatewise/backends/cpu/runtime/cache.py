@@ -1,0 +1,55 @@
+"""The disk cache of compiled code. Whatever happens to it costs no more than a compilation."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+MAX_BYTES = 512 << 20
+_DIGEST_BYTES = hashlib.sha256().digest_size
+# Only these are ever deleted: the folder may be one that holds other things too.
+_ENTRIES = "[0-9a-f]" * 2 * _DIGEST_BYTES + ".o"
+
+
+def _folder() -> Path:
+    """Raises `RuntimeError` for a user without a home."""
+    return Path(os.environ.get("GATEWISE_CACHE") or user_cache_path("gatewise")).expanduser()
+
+
+def cached(key: str, make: Callable[[], bytes]) -> bytes:
+    """The bytes stored for `key`, or else those from `make`, which are then stored."""
+    name = hashlib.sha256(key.encode())
+
+    def checksum(content: bytes) -> bytes:
+        return hashlib.sha256(name.digest() + content).digest()
+
+    with suppress(OSError, RuntimeError):
+        path = _folder() / f"{name.hexdigest()}.o"
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == checksum(stored[_DIGEST_BYTES:]):
+            with suppress(OSError):
+                path.touch()
+            return stored[_DIGEST_BYTES:]
+    content = make()
+    with suppress(OSError, RuntimeError):
+        _store(_folder() / f"{name.hexdigest()}.o", checksum(content) + content)
+    return content
+
+
+def _store(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        draft.write_bytes(content)
+        draft.replace(path)
+    entries = [(entry.stat(), entry) for entry in path.parent.glob(_ENTRIES)]
+    excess = sum(status.st_size for status, _ in entries) - MAX_BYTES
+    for status, entry in sorted(entries, key=lambda pair: pair[0].st_mtime_ns):
+        if excess <= 0:
+            break
+        entry.unlink(missing_ok=True)
+        excess -= status.st_size

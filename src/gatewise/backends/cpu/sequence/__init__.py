@@ -1,0 +1,1 @@
+"""Kernels that take a batch of whole sequences forwards and backwards."""

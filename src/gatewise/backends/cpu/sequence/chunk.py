@@ -1,0 +1,183 @@
+"""Code that takes one chunk of rows through time, forwards and backwards.
+
+Rows are sorted by length, so the rows still running at a step are always the first ones. The reverse
+direction differs only in where its tokens lie: each row starts from its own last step.
+"""
+
+from collections.abc import Callable, Sequence
+
+from gatewise.backends.cpu.codegen.builder import Index, Pointer, Value, Variable
+from gatewise.backends.cpu.codegen.stages import Rows, move
+from gatewise.backends.cpu.sequence.arguments import Header
+from gatewise.backends.cpu.sequence.positions import Places
+from gatewise.backends.cpu.sequence.worker import Worker
+from gatewise.graph.node import Node
+from gatewise.graph.schedule import Phase
+
+
+class Chunk:
+    def __init__(
+        self, worker: Worker, header: Pointer, places: Places, index: Value, direction: Value
+    ) -> None:
+        self.worker, self.code, self.team, self.memory = worker, worker.code, worker.team, worker.memory
+        self.states, self.direction = worker.plan.step.states, direction
+        entry = header.address(Header.CHUNK_TABLE).words(4 * index)
+        self.first, self.rows, self.tokens, saved = (entry.word(field) for field in range(4))
+        self.saved = header.address(Header.SAVED) + (direction * header.word(Header.SAVED_FLOATS) + saved)
+        self.places = places
+        self.order, self.lengths = places.order.words(self.first), places.lengths.words(self.first)
+        self.batch_rows, self.steps = header.word(Header.ROWS), self.lengths.word(0)
+
+    def _running(self, step: Index) -> Value:
+        return (self.places.running(step) - self.first).at_least(0).at_most(self.rows)
+
+    def _list_tokens(self, start: Value, stop: Value) -> None:
+        token = self.code.variable(0)
+        with self.code.loop(start, stop) as step, self.code.loop(0, self._running(step)) as row:
+            time = self.direction.equals(0).select(step, self.lengths.word(row) - 1 - step)
+            self.worker.tokens.words(token.get()).store(self.places.token(time, self.first + row))
+            self.worker.rows.words(token.get()).store(self.order.word(row))
+            token.set(token.get() + 1)
+
+    def _each_state(self, span: tuple[Value, Value], body: Callable[[int, int, Value], None]) -> None:
+        with self.code.loop(*span) as row:
+            for index, state in enumerate(self.states):
+                body(index, state.size, row)
+
+    def _callers(self, tensor: Pointer, size: int, row: Value) -> Pointer:
+        return tensor + (self.direction * self.batch_rows + self.order.word(row)) * size
+
+    def _read_states(
+        self, tensors: Sequence[Pointer], absent: Sequence[float], to: Callable[[int], Rows]
+    ) -> None:
+        def read(index: int, size: int, row: Value) -> None:
+            place = to(index).start + row * to(index).stride
+            for missing in self.code.cases(tensors[index].is_null().select(1, 0), (0, 1)):
+                move(
+                    self.code,
+                    size,
+                    place,
+                    absent[index] if missing else self._callers(tensors[index], size, row),
+                )
+
+        self._each_state(self.team.share(self.rows), read)
+
+    def _write_states(
+        self, span: tuple[Value, Value], tensors: Sequence[Pointer], of: Callable[[int], Rows]
+    ) -> None:
+        def write(index: int, size: int, row: Value) -> None:
+            with self.code.if_(tensors[index].is_null().equals(0)):
+                place = of(index).start + row * of(index).stride
+                move(self.code, size, self._callers(tensors[index], size, row), place)
+
+        self._each_state(span, write)
+
+    def _history(self, first: Index) -> Callable[[int], Rows]:
+        return lambda index: self.worker.region(self.memory.history[index], first)
+
+    def _checkpoint(self, block: Value) -> Callable[[int], Rows]:
+        width = self.memory.state_width
+        start = self.saved + (self.tokens * self.memory.saved_width + (block - 1) * self.rows * width)
+        return lambda index: Rows(start + self.memory.state_offsets[index], width)
+
+    def _copy_states(self, count: Value, to: Callable[[int], Rows], of: Callable[[int], Rows]) -> None:
+        def copy(index: int, size: int, row: Value) -> None:
+            move(self.code, size, *(rows.start + row * rows.stride for rows in (to(index), of(index))))
+
+        self._each_state(self.team.share(count), copy)
+
+    def _hand_over(self, finals: Sequence[Pointer], first: Index, count: Value, step: Index) -> None:
+        """Of `count` rows whose states this member just wrote, give back those that end before `step`."""
+        low, high = self.team.share(count)
+        self._write_states((low.at_least(self._running(step)), high), finals, self._history(first))
+
+    def _advance(
+        self, steps: tuple[Value, Value], done: Value, count: Value, finals: Sequence[Pointer]
+    ) -> None:
+        """Run a block of `count` tokens forwards; `done` tokens come before it."""
+        self._list_tokens(*steps)
+        self.worker.saved = self.saved + done * self.memory.saved_width
+        self.team.wait()
+        self.worker.run_whole(Phase.BEFORE, count)
+        token = self.code.variable(0)
+        with self.code.loop(*steps) as step:
+            first, rows = token.get(), self._running(step)
+            self.worker.run(Phase.FORWARD, first, rows, step)
+            if finals:
+                self._hand_over(finals, first + rows, rows, step + 1)
+            self.team.wait()
+            token.set(first + rows)
+
+    def forward(self, initial: Sequence[Pointer], finals: Sequence[Pointer], *, saving: bool) -> None:
+        code, block = self.code, self.memory.block
+        self._read_states(initial, self.worker.plan.step.initial, self._history(0))
+        self._hand_over(finals, 0, self.rows, 0)
+        step, token = code.variable(0), code.variable(0)
+        with code.while_(lambda: step.get() < self.steps):
+            start, done = step.get(), token.get()
+            following = done // block + 1
+            with code.while_(lambda: (step.get() < self.steps) & (token.get() < following * block)):
+                token.set(token.get() + self._running(step.get()))
+                step.set(step.get() + 1)
+            count = token.get() - done
+            self._advance((start, step.get()), done, count, finals)
+            self.worker.run_whole(Phase.AFTER, count)
+            running = self._running(step.get())
+            if saving:
+                self._copy_states(running, self._checkpoint(following), self._history(count))
+            self._copy_states(running, self._history(0), self._history(count))
+
+    def backward(
+        self,
+        initial: Sequence[Pointer],
+        final_gradients: Sequence[Pointer],
+        initial_gradients: Sequence[Pointer],
+        weight_gradient_factors: dict[Node, Rows],
+        fresh: Variable,
+    ) -> None:
+        """`fresh` holds until the first block has started the matrices' gradients."""
+        code, worker, block = self.code, self.worker, self.memory.block
+        # A row joins at its last step, which may have either parity.
+        with code.loop(0, 2) as parity:
+            self._read_states(
+                final_gradients, [0.0] * len(self.states), lambda index: worker.carry(index, parity)
+            )
+        step, token = code.variable(self.steps), code.variable(self.tokens)
+        with code.while_(lambda: step.get() > 0):
+            stop, end = step.get(), token.get()
+
+            def earlier() -> Value:
+                return token.get() - self._running((step.get() - 1).at_least(0))
+
+            index = earlier() // block
+            with code.while_(lambda: earlier() >= index * block):
+                token.set(earlier())
+                step.set(step.get() - 1)
+            start, count = step.get(), end - token.get()
+            with code.if_(index.equals(0)):
+                self._read_states(initial, worker.plan.step.initial, self._history(0))
+            with code.if_(index > 0):
+                self._copy_states(self._running(start), self._history(0), self._checkpoint(index))
+            self._advance((start, stop), token.get(), count, ())
+            self._backward_steps((start, stop), count)
+            worker.run_whole(Phase.AFTER, count)
+            worker.add_outer_products(count, weight_gradient_factors, fresh.get())
+            fresh.set(fresh.get() & 0)
+            # Summing each block apart keeps the rounding error of long sequences small.
+            for place, offset in self.memory.partial.items():
+                partial = worker.private + offset
+                move(code, place.size, worker.private + self.memory.totals[place], partial, adding=True)
+                move(code, place.size, partial, 0)
+            self.team.wait()
+        self._write_states(
+            self.team.share(self.rows), initial_gradients, lambda index: worker.carry(index, 0)
+        )
+
+    def _backward_steps(self, steps: tuple[Value, Value], count: Value) -> None:
+        token = self.code.variable(count)
+        with self.code.loop(*steps) as passed:
+            step = steps[0] + steps[1] - 1 - passed
+            rows = self._running(step)
+            token.set(token.get() - rows)
+            self.worker.run(Phase.BACKWARD, token.get(), rows, step)
+            self.team.wait()

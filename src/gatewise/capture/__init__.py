@@ -1,0 +1,1 @@
+"""Turn a torch module or an ONNX file into a `Model`."""

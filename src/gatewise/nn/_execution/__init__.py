@@ -1,0 +1,1 @@
+"""The route of a call, from a layer's arguments to a back end."""

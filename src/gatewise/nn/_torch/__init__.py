@@ -1,0 +1,1 @@
+"""How layers appear to torch's compiler, exporters and hooks."""

@@ -1,0 +1,84 @@
+"""Swap torch's recurrent modules for ours and back, by changing their class and nothing else."""
+
+import logging
+from functools import cache
+from typing import TypeVar
+
+import torch
+from torch.nn.utils import parametrize
+
+from gatewise.nn._torch.classes import change_class, restore, torch_class_of
+from gatewise.nn.cells import GRUCell, LSTMCell, RNNCell, SingleStep
+from gatewise.nn.layer import Layer
+from gatewise.nn.rnn import GRU, LSTM, RNN, Stock
+
+log = logging.getLogger("gatewise")
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+_OURS: dict[type, type] = {ours.torch_class: ours for ours in (RNN, LSTM, GRU, RNNCell, LSTMCell, GRUCell)}
+# What torch's forward goes through and ours does not.
+_FORWARD_METHODS = ("forward", "check_input", "check_forward_args", "permute_hidden", "_update_flat_weights")
+
+
+@cache
+def _accelerated(original: type, ours: type) -> type:
+    """A user's subclass with ours put between it and torch's class."""
+
+    def reduce(module: torch.nn.Module, protocol: int) -> tuple:
+        return accelerated_subclass_instance, (original, ours), module.__getstate__()
+
+    members = {"torch_subclass": original, "__reduce_ex__": reduce, "__module__": original.__module__}
+    return type(original.__name__, (original, ours), members)
+
+
+def accelerated_subclass_instance(original: type, ours: type) -> object:
+    """An empty module of a subclass that `accelerate` has changed. Pickles of such modules call this."""
+    return object.__new__(_accelerated(original, ours))
+
+
+def accelerate(model: _Model) -> _Model:
+    """model = gatewise.accelerate(model)
+
+    Put each of torch's recurrent modules in `model` on our kernels, in place. Modules and parameters stay the
+    same objects, so optimisers, hooks and tied weights keep working. A module with a `forward` of its own is
+    left alone. The "gatewise" logger tells what was swapped (INFO) and skipped (WARNING).
+    """
+    if not any(isinstance(module, (*_OURS, Layer)) for module in model.modules()):
+        is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
+        reason = (
+            "TorchScript modules cannot be changed" if is_scripted else "it has no recurrent layer of torch's"
+        )
+        log.warning("swapped nothing in %s: %s", type(model).__name__, reason)
+    for name, module in model.named_modules():
+        stock = next((kind for kind in _OURS if isinstance(module, kind)), None)
+        if stock is None or isinstance(module, Stock | SingleStep):
+            continue
+        kind, ours, name = parametrize.type_before_parametrizations(module), _OURS[stock], name or "the model"
+        own = [
+            key
+            for key in _FORWARD_METHODS
+            if key in vars(module) or getattr(kind, key, None) is not getattr(stock, key, None)
+        ]
+        own += [key for key in dir(ours) if not hasattr(stock, key) and hasattr(module, key)]
+        if own:
+            log.warning("skipped %s (%s): it has its own %s", name, kind.__name__, own[0])
+        else:
+            change_class(module, ours if kind is stock else _accelerated(kind, ours))
+            log.info("swapped %s (%s)", name, kind.__name__)
+    return model
+
+
+def to_torch(model: _Model) -> _Model:
+    """model = gatewise.to_torch(model)
+
+    The way back, in place. If a layer needs what torch's lack, this raises and changes nothing.
+    """
+    changes = [
+        (name or "the model", module, torch_class_of(module, name or "the model"))
+        for name, module in model.named_modules()
+        if isinstance(module, Layer | SingleStep)
+    ]
+    for name, module, original in changes:
+        restore(module, original)
+        log.info("restored %s (%s)", name, original.__name__)
+    return model

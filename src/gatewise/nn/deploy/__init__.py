@@ -1,1 +1,0 @@
-"""Modules to and from the forms in which they are deployed."""
