@@ -11,7 +11,7 @@ import torch
 
 import gatewise
 from benchmarks.speed.timing import table
-from gatewise.data.corpus import encode_corpus, read_corpus
+from gatewise.data.text.corpus import encode_corpus, read_corpus
 
 PRECISIONS = ("float32", "int8")
 BLOCK = 1000

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 import gatewise
-from gatewise.data.reading import read_text
+from gatewise.data.io.files import read_text
 from gatewise.errors import InputError
 from gatewise.export.objects import write_object
 

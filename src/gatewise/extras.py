@@ -9,7 +9,7 @@ _EXTRAS = {
     "onnxruntime": "onnx",
     "triton": "triton",
     "plotly": "report",
-    **dict.fromkeys(("chardet", "fastexcel", "polars", "portalocker", "xlsxwriter"), "tasks"),
+    **dict.fromkeys(("chardet", "polars", "portalocker", "python_calamine", "xlsxwriter"), "tasks"),
     **dict.fromkeys(("rapidfuzz", "sacrebleu", "sentencepiece", "soundfile", "soxr"), "tasks"),
 }
 

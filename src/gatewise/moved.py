@@ -12,6 +12,8 @@ from typing import Any
 
 # module -> name -> the module that has it now, and after a colon its new name if it has one
 MOVED: dict[str, dict[str, str]] = {
+    "gatewise.data.lexicon": {"Lexicon": "gatewise.data.text.lexicon"},
+    "gatewise.data.tokens": dict.fromkeys(("Vocabulary", "Subwords"), "gatewise.data.text.tokens"),
     "gatewise.export.onnx.equations": dict.fromkeys(("onnx_rnn", "onnx_gru", "onnx_lstm"), "gatewise.cells"),
     "gatewise.nn.deploy": {},
     "gatewise.nn.deploy.directions": {"Directions": "gatewise.nn"},

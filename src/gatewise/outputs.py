@@ -27,7 +27,7 @@ def check_output(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
         tempfile.TemporaryFile(dir=target.parent).close()
 
 
-def write_atomically(path: StrPath, content: bytes) -> None:
+def write_atomically(path: StrPath, content: bytes | Iterable[bytes]) -> None:
     """After any failure, `path` holds either what it held before or all of `content`."""
     check_output(path)
     target = Path(path).resolve()
@@ -38,7 +38,7 @@ def write_atomically(path: StrPath, content: bytes) -> None:
             with draft.open("xb") as file:
                 if target.exists():
                     shutil.copymode(target, draft)
-                file.write(content)
+                file.writelines([content] if isinstance(content, bytes) else content)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)

@@ -76,7 +76,8 @@ def test_a_mistake_costs_one_line_and_no_file(folder, capsys, command, message):
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert status_of(*command.split()) == 1
     output = capsys.readouterr()
-    (line,) = output.err.splitlines()
+    *read, line = output.err.splitlines()
+    assert all(each.startswith("train.csv: 200 rows") for each in read)
     assert line.startswith("error: ")
     assert message in line
     assert not output.out

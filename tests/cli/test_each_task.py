@@ -7,6 +7,7 @@ import json
 import polars as pl
 import pytest
 from cli.running import status_of
+from polars.testing import assert_frame_equal
 from tasks import samples
 
 import gatewise
@@ -86,3 +87,17 @@ def test_generate_continues_the_prompt_or_suggests_words(tmp_path, capsys):
     assert capsys.readouterr().out == "the dog says woof\n"
     assert status_of("generate", tmp_path / "model", "--prompt", "the", "--suggest", 2) == 0
     assert {line.split("\t")[0] for line in capsys.readouterr().out.splitlines()} == {"cat", "dog"}
+
+
+@pytest.mark.parametrize("name", samples.RECIPES)
+def test_predictions_do_not_depend_on_the_blocks(name, monkeypatch):
+    model, data = samples.trained(name), samples.RECIPES[name][1]()[0][:150]
+    whole = pl.read_csv(model.predict_bytes(data, "out.csv"))
+    for size in (
+        "data.text.texts._BLOCK_BYTES",
+        "data.text.sentences._BLOCK_TOKENS",
+        "tasks.regressor.BLOCK_ROWS",
+    ):
+        monkeypatch.setattr(f"gatewise.{size}", 64)
+    monkeypatch.setattr("gatewise.tasks.forecaster._BATCHES_IN_A_TABLE", 1)
+    assert_frame_equal(pl.read_csv(model.predict_bytes(data, "out.csv")), whole, abs_tol=2e-4)

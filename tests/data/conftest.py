@@ -1,5 +1,8 @@
 import pytest
 
+from gatewise.data.options import ReadOptions
+from gatewise.data.series.reading import read_series
+
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
@@ -10,3 +13,13 @@ def saved(tmp_path_factory):
         return folder / name
 
     return save
+
+
+@pytest.fixture
+def read(saved):
+    """The series in a text, read as in training or for a model that was `trained` on other series."""
+
+    def read(text, trained=None, **options):
+        return read_series(saved(text, "a.csv"), ReadOptions(**options), trained.layout if trained else {})
+
+    return read

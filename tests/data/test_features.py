@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gatewise.data import features
-from gatewise.data.features import FeaturedTexts
-from gatewise.data.lexicon import Lexicon
-from gatewise.data.words import split_words
+from gatewise.data.text import features
+from gatewise.data.text.features import FeaturedTexts
+from gatewise.data.text.lexicon import Lexicon
+from gatewise.data.text.words import split_words
 from gatewise.errors import InputError
 
 

@@ -1,19 +1,23 @@
 """The readers of `.ts` files, tagged sentences, sound, pairs and running text."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import soundfile
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gatewise.data import corpus
-from gatewise.data.audio import Framer, read_sounds
-from gatewise.data.conll import read_sentences
-from gatewise.data.pairs import read_pairs
-from gatewise.data.tokens import learn_vocabulary, vocabulary_of
-from gatewise.data.tsfile import read_ts
+from gatewise.data.options import NO_OPTIONS
+from gatewise.data.signal.audio import Framer
+from gatewise.data.signal.sounds import read_sounds
+from gatewise.data.signal.tsfile import read_ts
+from gatewise.data.text import corpus
+from gatewise.data.text.pairs import read_pairs
+from gatewise.data.text.tagging import read_sentences
+from gatewise.data.text.tokens import learn_vocabulary, vocabulary_of
 from gatewise.errors import InputError
-from gatewise.tasks.settings import Seq2SeqSettings
 
 TS = "# about\n@problemName x\n@classLabel true a NA\n@data\n1,2.5,?:4,5:a\n\n-1e1:7:NA\n"
 
@@ -31,7 +35,7 @@ TS = "# about\n@problemName x\n@classLabel true a NA\n@data\n1,2.5,?:4,5:a\n\n-1
 def test_ts_cases_keep_their_lengths_gaps_and_labels(saved, content):
     cases, table = read_ts(saved(content, "a.ts"))
     np.testing.assert_array_equal(cases[0], [[1, 4], [2.5, 5], [np.nan, np.nan]])
-    assert (cases[1].tolist(), table.columns[1]) == ([[-10, 7]], ["a", "NA"])
+    assert (cases[1].tolist(), table.columns[1].to_list()) == ([[-10, 7]], ["a", "NA"])
 
 
 @pytest.mark.parametrize(
@@ -100,8 +104,8 @@ TAGGED = {
 
 @pytest.mark.parametrize("name", TAGGED)
 def test_tagged_sentences_in_each_form(saved, name):
-    read = read_sentences(saved(TAGGED[name], name), None, None, tagged=True)
-    assert (read.tokens, read.tags, read.lengths) == (["#", '"', "NA"], ["O", "B-X", "O"], [2, 1])
+    read = read_sentences(saved(TAGGED[name], name), None, NO_OPTIONS, tagged=True)
+    assert (read.tokens, read.tags, read.lengths.tolist()) == (["#", '"', "NA"], ["O", "B-X", "O"], [2, 1])
 
 
 @pytest.mark.parametrize(
@@ -110,7 +114,7 @@ def test_tagged_sentences_in_each_form(saved, name):
 )
 def test_a_token_without_its_tag_is_named(saved, text, message):
     with pytest.raises(InputError, match=message):
-        read_sentences(saved(text, "a.conll"), None, None, tagged=True)
+        read_sentences(saved(text, "a.conll"), None, NO_OPTIONS, tagged=True)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +126,7 @@ def test_a_token_without_its_tag_is_named(saved, text, message):
     ],
 )
 def test_pairs_with_any_header_or_none(saved, text):
-    pairs = read_pairs(saved(text, "a.tsv"), None, Seq2SeqSettings(), {})
+    pairs = read_pairs(saved(text, "a.tsv"), None, NO_OPTIONS, {})
     assert (pairs.sources, pairs.targets) == (["NULL", "LULL"], ["N AH L", "L AH L"])
 
 
@@ -178,5 +182,83 @@ def test_a_text_comes_back_from_its_tokens_however_it_is_cut_into_blocks(saved, 
 
 def test_a_token_in_a_table_may_hold_a_space(saved):
     path = saved("sentence,token,tag\n1,to,O\n1,New York,B-LOC\n2,go,O\n", "a.csv")
-    read = read_sentences(path, None, None, tagged=True)
-    assert (read.tokens, read.lengths) == (["to", "New York", "go"], [2, 1])
+    read = read_sentences(path, None, NO_OPTIONS, tagged=True)
+    assert (read.tokens, read.lengths.tolist()) == (["to", "New York", "go"], [2, 1])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1 5 B-N\n2 cats O\n\n1 # O\n",
+        "# a comment\n0\t5\tx\tB-N\n1\tcats\tx\tO\n#\tanother\n0\t#\tx\tO\n",
+        "id word tag\n1 5 B-N\n2 cats O\n\n1 # O\n",
+        "17 5 B-N\n18 cats O\n\n19 # O\n",
+        "7\t5\tB-N\n7\tcats\tO\n8\t#\tO\n",
+        "1 1 5 B-N\n1 2 cats O\n2 1 # O\n",
+        "5 x B-N\ncats x O\n\n# x O\n",
+    ],
+)
+def test_numbers_of_tokens_and_sentences_are_not_the_words(saved, text):
+    read = read_sentences(saved(text, "a.conll"), None, NO_OPTIONS, tagged=True)
+    assert (read.tokens, read.tags, read.lengths.tolist()) == (["5", "cats", "#"], ["B-N", "O", "O"], [2, 1])
+
+
+def heard(sound, folder=Path()):
+    return read_sounds([sound], folder, 8000, str)[0].values
+
+
+LOUD = tone(1000, 8000)
+
+
+@pytest.mark.parametrize(
+    "sound",
+    [
+        ((LOUD * 2**31).astype(np.int32), 8000),
+        ((LOUD * 2**7).round().astype(np.int8), 8000),
+        ((LOUD * 2**7 + 2**7).round().astype(np.uint8), 8000),
+        ((LOUD * 2**15 + 2**15).astype(np.uint16), 8000),
+        (LOUD.astype(np.float16), 8000.0),
+        (8000, LOUD.tolist()),
+        (torch.tensor(np.stack([LOUD, LOUD])), 8000),
+    ],
+    ids=range(7),
+)
+def test_samples_of_any_type_are_heard_at_their_level(sound):
+    np.testing.assert_allclose(heard(sound)[5:-5].max(1), heard((LOUD, 8000))[5:-5].max(1), atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"),
+    [
+        ((LOUD * 2**15).astype(int).tolist(), "do not say how loud"),
+        ((LOUD * 2**23).astype(np.int32), "use little of the range of int32"),
+        ((LOUD * 2**11 + 2**11).astype(np.uint16), "not centred"),
+        (LOUD * 2**7, "floats that reach 64"),
+        (np.stack([LOUD, -0.8 * LOUD], 1), "channels cancel"),
+        (np.stack([LOUD, LOUD, -LOUD, -LOUD], 1), "channels cancel"),
+    ],
+    ids=range(6),
+)
+def test_samples_that_would_be_misheard_are_refused(samples, message):
+    with pytest.raises(InputError, match=message):
+        heard((samples, 8000))
+
+
+def test_unrelated_or_silent_channels_do_not_cancel():
+    noise = np.random.default_rng(0).normal(0, 0.1, (4000, 6))
+    for samples in (noise, np.stack([LOUD, 0 * LOUD], 1), np.zeros((4000, 2), np.int32)):
+        assert len(heard((samples, 8000))) == 50
+
+
+@pytest.mark.parametrize("subtype", ["GSM610", "IMA_ADPCM", "MS_ADPCM", "G721_32", "NMS_ADPCM_32", "ULAW"])
+def test_compressed_wav_files_open(tmp_path, subtype):
+    soundfile.write(tmp_path / "a.wav", LOUD, 8000, subtype)
+    assert heard("a.wav", tmp_path)[25].argmax() == heard((LOUD, 8000))[25].argmax()
+
+
+@pytest.mark.parametrize("size", [0, 2_000_000_000, 0x7FFFF000, 0xFFFFFFFF])
+def test_a_wav_file_that_was_written_to_a_pipe_opens(tmp_path, size):
+    soundfile.write(tmp_path / "a.wav", LOUD, 8000)
+    content, declared = (tmp_path / "a.wav").read_bytes(), size.to_bytes(4, "little")
+    (tmp_path / "b.wav").write_bytes(content[:4] + declared + content[8:40] + declared + content[44:])
+    np.testing.assert_array_equal(heard("b.wav", tmp_path), heard("a.wav", tmp_path))

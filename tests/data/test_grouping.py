@@ -1,12 +1,10 @@
 import numpy as np
-import pytest
+import polars as pl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gatewise.data.labels import class_numbers, find_classes
 from gatewise.data.ragged import Ragged, length_batches
 from gatewise.data.splitting import hold_out
-from gatewise.errors import InputError
 
 
 @settings(derandomize=True, deadline=None)
@@ -52,18 +50,8 @@ def test_nothing_is_held_out_of_very_little():
     assert not hold_out(range(50), np.zeros(50, int), np.random.default_rng(0)).any()
 
 
-def test_spellings_of_one_label_merge_with_a_warning(caplog):
-    labels = ["good", "good", "Good.", "1", "1.0", "١", "007", "7", "1.5", "15"]
-    classes = find_classes(labels, "data")
-    assert classes == ["007", "1", "1.5", "15", "7", "good"]
-    assert "reading the label 'Good.' as 'good'" in caplog.text
-    numbers, unknown = class_numbers(["GOOD", 1, "new", "New"], classes)
-    assert (numbers.tolist(), unknown) == ([5, 1, 6, 6], ["new"])
-
-
-@pytest.mark.parametrize(
-    ("labels", "message"), [(["a", "A"], "at least two"), (range(1001), "limit of 1,000")]
-)
-def test_too_few_or_too_many_classes(labels, message):
-    with pytest.raises(InputError, match=message):
-        find_classes(labels, "data")
+@given(st.lists(st.lists(st.none() | st.integers(1, 9), max_size=5), min_size=1))
+def test_a_missing_value_takes_the_last_one_of_its_own_row(lists):
+    expected = [value for row in lists for value in pl.Series(row, dtype=pl.Int64).forward_fill()]
+    filled = Ragged.of(lists, np.float64).filled_forward().values
+    np.testing.assert_array_equal(filled, np.array(expected, np.float64))

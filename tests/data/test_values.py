@@ -1,5 +1,6 @@
 """Numbers and times as people write them."""
 
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -7,14 +8,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gatewise.data.numbers import look_like_numbers, read_numbers
-from gatewise.data.table import Table
-from gatewise.data.times import read_times
+from gatewise.data.options import ReadOptions
+from gatewise.data.table import times
+from gatewise.data.table.cells import column_of
+from gatewise.data.table.numbers import numeric_columns, read_numbers
+from gatewise.data.table.table import Table
 from gatewise.errors import InputError
 
 
-def column(cells, separator=","):
-    return Table(["x"], [list(cells)], "a.csv", range(2, 2 + len(cells)), "line", separator=separator)
+def column(cells, separator=",", **options):
+    lines, options = range(2, 2 + len(cells)), ReadOptions(**options)
+    return Table(["x"], [column_of(cells)], "a.csv", lines, "line", separator=separator, options=options)
+
+
+def read_times(table, place):
+    found = times.read_times(table, [place], np.zeros(len(table), np.int32))
+    return replace(found.times, values=found.times.instants[found.codes])
 
 
 @pytest.mark.parametrize(
@@ -32,7 +41,7 @@ def column(cells, separator=","):
     ],
 )
 def test_spellings_of_the_same_numbers(cells):
-    assert look_like_numbers(cells)
+    assert numeric_columns(column(cells), [0])
     np.testing.assert_array_equal(read_numbers(column(cells), [0])[:, 0], [1234.5, -0.25, np.nan])
 
 
@@ -47,6 +56,7 @@ def test_grouped_amounts_are_read_back(cents, marks):
     [
         (["12", "1,234"], ",", "line 3: '1,234' in column 'x' may have a decimal mark"),
         (["1.234", "950"], ";", "line 2: '1.234' in column 'x' may have a decimal mark"),
+        (["998", "1.001"], "\t", "line 3: '1.001' in column 'x' may have a decimal mark.*--decimal"),
         (["1.5", "2.5", "3,5"], ";", "line 4: '3,5' in column 'x' is not a number"),
         (["1", "2 kg"], ",", "line 3: '2 kg' in column 'x' is not a number"),
         (["1", "inf"], ",", "line 3: 'inf' in column 'x' is past the limit"),
@@ -55,6 +65,24 @@ def test_grouped_amounts_are_read_back(cents, marks):
 def test_doubtful_numbers_are_named(cells, separator, message):
     with pytest.raises(InputError, match=message):
         read_numbers(column(cells, separator), [0])
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "numbers"),
+    [
+        (["998", "1.130"], {"decimal": "comma"}, [998, 1130]),
+        (["998", "1.130"], {"trained": ReadOptions(decimal="point")}, [998, 1.13]),
+        (["0.5", "1.130"], {"trained": ReadOptions(decimal="comma")}, [0.5, 1.13]),
+        (["12.500", "1.130"], {}, [12.5, 1.13]),
+        (["1,130", "2,000,000"], {}, [1130, 2e6]),
+        ([1.234, "2,5"], {}, [1.234, 2.5]),
+        ([timedelta(hours=25, seconds=1.5)], {}, [90_001.5]),
+        (["7"] * 40_000 + ["1,130", "0,5"], {}, [7] * 40_000 + [1.13, 0.5]),
+    ],
+    ids=range(8),
+)
+def test_the_decimal_mark_is_the_one_that_is_proven_or_chosen(cells, options, numbers):
+    assert read_numbers(column(cells, **options), [0])[:, 0].tolist() == numbers
 
 
 @pytest.mark.parametrize(
@@ -69,6 +97,9 @@ def test_doubtful_numbers_are_named(cells, separator, message):
         "%d-%b-%Y %H:%M",
         "%A, %B %d, %Y %I:%M%p",
         "%Y%m%d %H:%M",
+        "%d%b%Y %H:%M:%S",
+        "%a %d %B %y %H:%M",
+        "%y-%m-%d %H:%M",
     ],
 )
 def test_spellings_of_the_same_times(layout):
@@ -78,15 +109,10 @@ def test_spellings_of_the_same_times(layout):
         assert read_times(column(spelt), 0).values.tolist() == moments
 
 
-def test_offsets_keep_hours_regular_and_days_whole_through_a_clock_change():
-    hours = read_times(
-        column(["2024-10-27 02:00+02:00", "2024-10-27 02:00+01:00", "2024-10-27 03:00+01:00"]), 0
-    )
-    days = read_times(column(["2024-10-27 00:00+02:00", "2024-10-28 00:00+01:00"]), 0)
-    assert [np.diff(each.values)[0].item() for each in (hours, days)] == [
-        timedelta(hours=1),
-        timedelta(days=1),
-    ]
+def test_arabic_months_and_hours():
+    cells = ["٣١ كانون الثاني ٢٠٢٤ ١١:٠٠ م", "1 فبراير 2024، 1:00 ص", "15 مارس 2024"]
+    expected = [datetime(2024, 1, 31, 23), datetime(2024, 2, 1, 1), datetime(2024, 3, 15)]
+    assert read_times(column(cells), 0).values.tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -96,8 +122,8 @@ def test_offsets_keep_hours_regular_and_days_whole_through_a_clock_change():
             ["01/01/2024", "01/02/2024"],
             "line 3: '01/02/2024' in column 'x' may have the day or the month first",
         ),
-        (["13/01/2024", "14/01/2024", "01/15/2024"], "line 4: '01/15/2024' in column 'x' is not a date"),
-        (["2024-01-01", "2024-02-30"], "line 3: '2024-02-30' in column 'x' is not a date"),
+        (["13/01/2024", "14/01/2024", "01/15/2024"], "line 4: '01/15/2024' in column 'x' is not a time"),
+        (["2024-01-01", "2024-02-30"], "line 3: '2024-02-30' in column 'x' is not a time"),
         (["2024-01-01 10:00Z", "2024-01-01 11:00"], "line 3: .* has no time zone"),
         (["2024-01-01", ""], "line 3: no time"),
     ],

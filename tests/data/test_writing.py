@@ -5,18 +5,22 @@ import zipfile
 
 import polars as pl
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from gatewise.data.table import Table
-from gatewise.data.writing import check_table_output, table_bytes
+from gatewise.data.io.writing import check_table_output, table_chunks
+from gatewise.data.options import ReadOptions
+from gatewise.data.reading import read_table
+from gatewise.data.table.table import Table
 from gatewise.errors import InputError
 from gatewise.outputs import write_atomically
 
-TEXTS = ["=1+1", "@SUM(A1)", "-2+3", " +cmd", "-1", "007", 'a "b",\nc', "جيد"]
+TEXTS = ["=1+1", "@SUM(A1)", "-2+3", " +cmd", "-1", "007", 'a "b",\nc', "جيد", "<r>a & b</r>"]
 TABLE = Table.from_columns({"=text": TEXTS, "probability": [0.25] * len(TEXTS)})
 
 
 def write_table(table, path):
-    write_atomically(path, table_bytes(table, path))
+    write_atomically(path, table_chunks([table], path))
 
 
 @pytest.mark.parametrize(("name", "delimiter"), [("out.csv", ","), ("out.tsv", "\t")])
@@ -25,6 +29,30 @@ def test_delimited_cells_cannot_run_as_formulas(tmp_path, name, delimiter):
     with open(tmp_path / name, newline="", encoding="utf-8") as file:
         texts = [row[0] for row in csv.reader(file, delimiter=delimiter)]
     assert texts == ["'=text", "'=1+1", "'@SUM(A1)", "'-2+3", "' +cmd", *TEXTS[4:]]
+
+
+def test_signed_numbers_go_out_as_they_came(tmp_path):
+    numbers = ["-3%", "-1,234.50", "+1 234,5", "-$5", "-٣٫٥", "-1e-5", "-"]
+    write_table(Table.from_columns({"a": numbers, "b": numbers}), tmp_path / "out.csv")
+    with open(tmp_path / "out.csv", newline="", encoding="utf-8") as file:
+        assert [row[0] for row in csv.reader(file)][1:] == numbers
+
+
+@given(
+    st.lists(st.text("'=+-@ 1a%,;\t\"\n\r", max_size=6), min_size=1, max_size=5),
+    st.sampled_from(["out.csv", "out.tsv", "out.jsonl"]),
+)
+def test_our_own_output_reads_back_as_it_was_written(tmp_path_factory, texts, name):
+    path = tmp_path_factory.mktemp("out") / name
+    write_table(
+        Table.from_columns({"text": texts, "-label": ["+ve"] * len(texts), "p": [0.5] * len(texts)}), path
+    )
+    table = read_table(path, ["text"], ReadOptions(), has_texts=True)
+    assert (table.names, table.texts(0).to_list(), table.texts(1)[0]) == (
+        ["text", "-label", "p"],
+        texts,
+        "+ve",
+    )
 
 
 def test_a_workbook_holds_the_exact_text_and_no_formula(tmp_path):

@@ -1,4 +1,5 @@
 import logging
+from datetime import date
 from functools import cache
 
 import numpy as np
@@ -6,12 +7,12 @@ import polars as pl
 import pytest
 import torch
 from scipy import stats
-from tasks.samples import shops, trained, untrained
+from tasks.samples import SMALL, shops, trained, untrained
 
 import gatewise
 from gatewise.errors import InputError
 from gatewise.tasks.distributions import NegativeBinomial, StudentT
-from gatewise.tasks.forecast_scores import widening_needed
+from gatewise.tasks.forecast_scores import least_widening, widening_needed
 
 LAST_WEEK = pl.col("ds") > pl.col("ds").max() - pl.duration(days=7)
 QUANTILES = [f"q0.{tenth}" for tenth in range(1, 10)]
@@ -168,3 +169,67 @@ def test_intervals_are_widened_until_they_hold_their_share_and_never_narrowed():
     exact = np.broadcast_to(stats.norm.ppf(np.arange(1, 10) / 10)[:, None, None], (9, *truth.shape))
     assert widening_needed(truth, exact / 2.5) == pytest.approx(2.5, rel=0.02)
     assert widening_needed(truth, exact * 2) == widening_needed(truth * np.nan, exact) == 1
+
+
+def quick(**options):
+    return gatewise.Forecaster(**SMALL | {"epochs": 2, "horizon": 3} | options)
+
+
+@pytest.mark.parametrize("value", [7, 0, -2.5, 1.7e9])
+def test_a_constant_series_is_forecast_as_that_constant(value):
+    forecast = quick().fit([value] * 40).predict([value] * 40)
+    assert (forecast[["prediction", *QUANTILES]].to_numpy() == value).all()
+
+
+def test_counts_that_are_steadier_than_chance_get_no_negative_binomial():
+    steady = np.random.default_rng(0).integers(11, 14, 200)
+    forecast = quick(epochs=10, learning_rate=0.02).fit(steady).predict(steady)
+    assert 10 < forecast["q0.1"].min() < forecast["q0.9"].max() < 14
+
+
+@pytest.mark.parametrize("value", [-12, 0.5])
+def test_a_model_of_counts_refuses_what_it_cannot_forecast(value):
+    model = quick(epochs=1).fit(np.random.default_rng(0).poisson(3, 60))
+    with pytest.raises(InputError, match=f"the value {value}, and this model forecasts counts"):
+        model.predict([1, value, 2])
+
+
+def test_a_large_offset_of_the_target_or_a_covariate_costs_no_precision():
+    table = shops(80).filter(unique_id="small").with_columns(pl.col("sales").round(1))
+    errors = []
+    for offset in (1e6, 1.7e9):
+        shifted = table.with_columns(pl.col("sales", "promotion") + offset)
+        model = quick(target="sales", future="promotion", epochs=20, learning_rate=0.02).fit(shifted)
+        errors.append(model.evaluate(shifted, windows=5))
+    assert all(scores["mae"] < 0.7 * scores["seasonal_naive_mae"] for scores in errors)
+
+
+def test_no_forecast_falls_on_a_day_when_its_own_series_is_closed():
+    weekday = pl.col("ds").dt.weekday()
+    table = shops().filter(~((pl.col("unique_id") == "small") & (weekday == 5)))
+    forecast = trained("forecaster").predict(table).with_columns(pl.col("ds").str.to_date())
+    days = dict(forecast.group_by("unique_id").agg(weekday.sort()).rows())
+    assert (days["small"], days["large"]) == ([1, 2, 3, 4, 6, 7], [1, 2, 3, 4, 5, 6, 7])
+
+
+def test_a_forecasts_dates_go_into_a_workbook_as_dates():
+    content = trained("forecaster").predict_bytes(shops(), "forecast.xlsx")
+    assert pl.read_excel(content).row(0)[:2] == ("large", date(2024, 4, 30))
+
+
+@pytest.mark.parametrize("kind", ["noise", "line", "season", "walk"])
+def test_a_short_series_gets_intervals_no_narrower_than_its_best_simple_forecasts(kind):
+    steps, exact = np.arange(140), stats.norm.ppf(np.arange(1, 10) / 10)[:, None]
+    pattern = {"line": steps / 2, "season": 9 * (steps % 4)}.get(kind, 0)
+    noises = np.random.default_rng(0).normal(size=(20, 140))
+    histories = 1e9 + pattern + (noises.cumsum(1) if kind == "walk" else noises)
+    assert np.mean([least_widening(own, 4, exact / 2) for own in histories]) == pytest.approx(2, rel=0.08)
+
+
+def test_a_few_values_widen_the_intervals_where_none_can_be_held_out(monkeypatch):
+    monkeypatch.setattr(StudentT, "draw", lambda outputs, _: 0.4 * torch.randn(outputs.shape[:2]))
+    values = 100 + np.random.default_rng(0).normal(size=24)
+    model = quick().fit(values)
+    forecast = model.predict(values)
+    assert model.history.best.validation == {}
+    assert (forecast["q0.9"] - forecast["q0.1"]).mean() == pytest.approx(2 * 1.28 * values.std(), rel=0.25)

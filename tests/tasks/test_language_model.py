@@ -6,7 +6,7 @@ import torch
 from tasks.samples import story, trained, untrained
 
 import gatewise
-from gatewise.data.corpus import encode_corpus, read_corpus
+from gatewise.data.text.corpus import encode_corpus, read_corpus
 from gatewise.errors import InputError
 from gatewise.tasks import cross_entropy, layers
 
@@ -58,7 +58,7 @@ def test_a_lines_log_probability_is_that_of_evaluating_it_alone():
         -5 * model.evaluate(lines[:1])["nats_per_token"],
         -3 * model.evaluate(lines[2:])["nats_per_token"],
     ]
-    assert model.predict_table(lines).columns[-1][::2] == pytest.approx(expected, abs=1e-3)
+    assert model.predict_table(lines).columns[-1][::2].to_list() == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_text_of_two_words_trains_and_an_empty_one_is_refused():
@@ -98,5 +98,7 @@ def test_predictions_in_a_batch_are_each_texts_first_suggestion():
     model, texts = trained("words"), ["the dog says", "", "the cat", "the dog says woof\nthe cat says"]
     table = model.predict_table(texts)
     words, chances = zip(*(model.suggest(text, 1)[0] for text in texts), strict=True)
-    assert table.columns[table.require("prediction")] == list(words) == ["woof", "the", "says", "meow"]
+    assert (
+        table.columns[table.require("prediction")].to_list() == list(words) == ["woof", "the", "says", "meow"]
+    )
     np.testing.assert_allclose(table.columns[table.require("probability")], chances, atol=1e-5)

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
+import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
@@ -111,7 +112,7 @@ def test_a_number_for_each_sequence_is_learnt_from_arrays_or_a_long_table():
     numbers = [1000.0 + (label == "apart") for label in labels]
     model = gatewise.Regressor(epochs=12, learning_rate=0.02, **SMALL).fit(long_table(arrays, y=numbers))
     assert model.evaluate(arrays, numbers)["r2"] > 0.9
-    assert model.predict_table(long_table(arrays)).columns[0][:2] == ["s0", "s1"]
+    assert model.predict_table(long_table(arrays)).columns[0][:2].to_list() == ["s0", "s1"]
 
 
 def test_constant_inputs_and_answers_give_that_constant():
@@ -144,3 +145,91 @@ def test_regression_scores_equal_scikit_learns():
         metrics.r2_score(truth, predicted),
     ]
     assert list(regression_scores(truth, predicted).values()) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("form", ["table", "arrays", "sequences"])
+def test_a_large_offset_costs_no_precision(form, tmp_path):
+    x = np.random.default_rng(0).integers(-40, 40, (30, 10)) / 8
+    scores = []
+    for offset in (0, 1.7e9):
+        inputs, answers = x + offset, 0.25 * x - offset
+        data = {
+            "table": ({"x": inputs.ravel(), "y": answers.ravel()},),
+            "arrays": (inputs, answers),
+            "sequences": (inputs, answers.mean(1)),
+        }[form]
+        gatewise.Regressor(epochs=2, **SMALL).fit(*data).save(tmp_path / "model")
+        model = gatewise.load(tmp_path / "model")
+        scores.append(model.evaluate(*data)["rmse"])
+        written = model.predict_table(data[0]).columns[-1]
+        np.testing.assert_allclose(written + offset, np.ravel(model.predict(data[0])) + offset, atol=1e-5)
+    assert scores[1] == pytest.approx(scores[0], abs=1e-4)
+
+
+def test_a_stream_takes_raw_values_with_an_offset_or_is_refused():
+    x = np.random.default_rng(0).integers(-40, 40, 200) / 8
+    model = gatewise.Regressor(epochs=1, **SMALL).fit({"x": x + 9000, "y": x - 20_000})
+    streamed = gatewise.Stream(model).run(x[:, None, None] + 9000)[:, 0, 0]
+    np.testing.assert_allclose(streamed, model.predict({"x": x + 9000}), rtol=2e-7)
+    with pytest.raises(InputError, match="float32 cannot hold"):
+        gatewise.Stream(model.fit({"x": x + 1.7e9, "y": x}))
+
+
+def test_a_reading_is_not_carried_forward_without_limit():
+    model, table, step = trained("steps"), river(200), pl.int_range(200)
+    for kept, message in (
+        (step < 5, "index 5: 'heat' .* 195 steps"),
+        (step > 50, "index 0: 'heat' .* 51 steps"),
+    ):
+        with pytest.raises(InputError, match=message):
+            model.predict(table.with_columns(pl.when(kept).then("heat")))
+    for kept, options in ((step % 30 == 0, {}), (step < 5, {"max_gap": 195})):
+        sparse = table.with_columns(pl.when(kept).then("heat"))
+        np.testing.assert_array_equal(
+            model.predict(sparse, **options), model.predict(sparse.fill_null(strategy="forward"))
+        )
+
+
+def test_repeated_times_are_kept_or_combined_as_the_user_says():
+    model, table = trained("steps"), river(20)
+    twice = pl.concat([table, table.with_columns(pl.col("rain") * 3)])
+    with pytest.raises(InputError, match="--repeats mean, sum, last or keep"):
+        model.predict(twice)
+    expected = model.predict(table.with_columns(pl.col("rain") * 2))
+    np.testing.assert_allclose(model.predict(twice.reverse(), repeats="mean"), expected[::-1], rtol=1e-6)
+    assert len(model.predict(twice, repeats="keep")) == 40
+
+
+def test_a_sequence_longer_than_a_batch_gets_the_answers_of_one_pass(monkeypatch):
+    table = pl.concat([river(50).with_columns(id=1), river(9).with_columns(id=2)])
+    whole = trained("steps").predict(table)
+    monkeypatch.setattr("gatewise.tasks.regressor.MAX_BATCH_STEPS", 16)
+    np.testing.assert_allclose(trained("steps").predict(table), whole, rtol=1e-6)
+
+
+def test_columns_without_names_go_by_their_numbers(tmp_path):
+    table = long_table(waves(6)[0]).with_columns(pl.col("id").str.slice(1))
+    table.write_csv(tmp_path / "a.txt", separator=" ", include_header=False)
+    models = [
+        gatewise.Regressor(epochs=1, **SMALL, **roles).fit(data)
+        for data, roles in ((table, {"target": "b"}), (tmp_path / "a.txt", {"id": 1, "time": 2, "target": 4}))
+    ]
+    np.testing.assert_array_equal(models[0].predict(table), models[1].predict(tmp_path / "a.txt"))
+
+
+def test_a_log_of_readings_is_not_asked_for_its_text():
+    with pytest.raises(InputError, match="one unbroken log of readings"):
+        gatewise.Classifier(target="wet").fit(river(30).with_columns(wet=pl.col("rain") > 1))
+
+
+def test_a_folder_for_each_class_of_sounds_is_the_table_of_them(tmp_path):
+    sounds, notes = melodies(9, longest=1)
+    for number, ((samples, rate), note) in enumerate(zip(sounds, notes, strict=True)):
+        (tmp_path / note).mkdir(exist_ok=True)
+        soundfile.write(tmp_path / note / f"{number}.FLAC", samples, rate)
+    paths = sorted(tmp_path.glob("*/*"))
+    (tmp_path / "do" / "notes.txt").write_text("about")
+    model = untrained("signals", epochs=1)[0]
+    expected = model.fit(paths, [path.parent.name for path in paths]).predict_proba(paths)
+    np.testing.assert_array_equal(model.fit(tmp_path).predict_proba(tmp_path), expected)
+    assert trained("transcriber").evaluate(tmp_path)["wer"] == 0

@@ -1,6 +1,7 @@
 """Files that a release wrote open in every later one. They are never written again."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -18,3 +19,12 @@ def test_a_model_of_format_1_still_has_its_loss(name):
     model, data = gatewise.load(STORED / f"{name}-v1.safetensors"), RECIPES[name][1]()
     assert mean_loss(model.network, model.examples(*data)) == pytest.approx(LOSSES[name], rel=1e-4)
     assert model.predict_bytes(data[0][:20])
+
+
+@pytest.mark.parametrize("name", ["classifier", "words"])
+def test_a_pickled_estimator_predicts_as_its_file_does(name):
+    unpickled = pickle.loads((STORED / f"{name}-v1.pickle").read_bytes())
+    texts = ["the cat says", "yes please"]
+    assert unpickled.predict_bytes(texts) == gatewise.load(STORED / f"{name}-v1.safetensors").predict_bytes(
+        texts
+    )

@@ -134,3 +134,60 @@ def test_unsuitable_vectors_are_named(tmp_path, text, message):
     (tmp_path / "vectors.txt").write_text(text)
     with pytest.raises(InputError, match=message):
         gatewise.Classifier(vectors=tmp_path / "vectors.txt").fit(*reviews(20))
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.text", "a"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "we met Abe\n\n",
+        "we met Abe\n\nwe visited Gaff",
+        "#tbt @abe today\n# we met\n",
+        "1 apple\n",
+        "we met Abe\nwe\tvisited Gaff today\nyes\n",
+        "we met Abe\n" * 20,
+    ],
+)
+def test_every_word_of_a_text_is_kept_and_tagged(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    lines = [
+        line.split("\t")
+        for line in trained("tagger").predict_bytes(tmp_path / name).decode().splitlines()
+        if line
+    ]
+    assert [word for word, _ in lines] == text.split()
+    assert {tag for _, tag in lines} <= set(trained("tagger").tags)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("1 we\n2 met\n3 Abe\n", "1 we O\n2 met O\n3 Abe B-PER\n"),
+        ("we\tPRON\nmet\tVERB\nAbe\tPROPN", "we\tPRON\tO\nmet\tVERB\tO\nAbe\tPROPN\tB-PER"),
+        ("we O\nmet O\nAbe O\n\n", "we O\nmet O\nAbe B-PER\n\n"),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.txt", "a.conll"])
+def test_a_tag_takes_the_place_of_nothing_but_a_tag(tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    assert trained("tagger").predict_bytes(tmp_path / name).decode() == expected
+
+
+def test_bmes_tags_are_spans_and_plain_letters_are_not():
+    tags = ["B-A", "M-A", "M-A", "E-A", "O", "S-B", "B-B", "E-B"]
+    assert spans.entities(tags) == [(0, 4, "A"), (5, 6, "B"), (6, 8, "B")]
+    assert [spans.find_scheme([own]) for own in (tags, "BMES", "BM", "SML")] == ["BIOES", "BIOES", None, None]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "tags", "message"),
+    [
+        (np.ones((4, 5, 3)), np.ones((4, 5), int), "a token is a text, not an array"),
+        (np.ones((4, 5, 2)), np.ones((4, 5), int), "a token is a text, not an array"),
+        (np.full((4, 5), 0.5), np.ones((4, 5), int), "a token is a text, not the number 0.5"),
+        ([["a", "b"]], np.eye(2)[None], "a tag is a text, not an array"),
+    ],
+)
+def test_arrays_of_measurements_are_not_turned_into_words(tokens, tags, message):
+    with pytest.raises(InputError, match=message):
+        gatewise.Tagger().fit(tokens, tags)

@@ -18,6 +18,7 @@ from gatewise.cli.terminal import printable, say
 from gatewise.errors import InputError
 from gatewise.outputs import check_output, write_atomically
 from gatewise.tasks.kinds import TASKS, Task, load_estimator
+from gatewise.tasks.settings import OPTIONS
 
 _INTERRUPTED_STATUS = 130
 _BASELINES = ("seasonal_naive", "last_value")
@@ -35,7 +36,7 @@ app.add_typer(train, name="train")
 Data = Annotated[Path, Argument(metavar="DATA", help="A file of the kind that the model was trained on.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A file that `gatewise train` wrote.")]
 Device = Annotated[str, Option(metavar="NAME", help="Where to compute, such as cpu or cuda:0.")]
-READING_OPTIONS = ("target", "text", "audio", "source", "id", "time", "features", "samples", "beam")
+READING_OPTIONS = [name for name, option in OPTIONS.items() if option.per_call]
 
 
 def _add_training(task: Task) -> None:
@@ -147,12 +148,13 @@ def predict(
     if output is not None:
         check_output(output, [model, data])
         check_replaces_no_model(output)
-    content = load_estimator(model, device).predict_bytes(data, output, **given(options))
+    content = load_estimator(model, device).predict_chunks(data, output, **given(options))
     if output is not None:
         write_atomically(output, content)
         say(f"wrote {output}")
     else:
-        typer.echo(printable(content.decode()) if sys.stdout.isatty() else content, nl=False)
+        for chunk in content:
+            typer.echo(printable(chunk.decode()) if sys.stdout.isatty() else chunk, nl=False)
 
 
 @app.command()

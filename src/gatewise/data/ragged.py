@@ -66,10 +66,15 @@ class Ragged:
         missing = np.isnan(self.values)
         if not missing.any():
             return self
-        upright = (-1, *[1] * (self.values.ndim - 1))
-        is_source = ~missing | (self.steps == 0).reshape(upright)
-        sources = np.maximum.accumulate(is_source * np.arange(len(missing)).reshape(upright))
-        return Ragged(np.take_along_axis(self.values, sources, 0), self.lengths)
+        missing[self.starts[self.lengths > 0]] = False
+        values = self.values.copy()
+        for column, marks in zip(
+            values.reshape(len(values), -1).T, missing.reshape(len(values), -1).T, strict=True
+        ):
+            places = np.flatnonzero(marks)
+            # Each run of missing values takes the one before its first.
+            column[places] = column[np.maximum.accumulate(places * ~marks[places - 1]) - 1]
+        return Ragged(values, self.lengths)
 
     def where(self, kept: np.ndarray) -> "Ragged":
         return Ragged(self.values.compress(kept, axis=0), Ragged(kept.astype(np.int64), self.lengths).sums())

@@ -1,83 +1,75 @@
 """The one way in: a path, a data frame or Python's own containers become a `Table`."""
 
 import gc
-import json
-import logging
-import os
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import chardet
-import fastexcel
+import numpy as np
 
-from gatewise.data.delimited import Row, grid_to_table, opens_with_header, parse_delimited
-from gatewise.data.table import Table, check_size, listing, name_key
+from gatewise.data.io import lines
+from gatewise.data.io.delimited import read_delimited
+from gatewise.data.io.files import JSON_SUFFIXES, WORKBOOK_SUFFIXES, TextFile, is_folder, is_path, suffix_of
+from gatewise.data.io.folder import read_folder
+from gatewise.data.io.records import from_records, read_json
+from gatewise.data.io.workbook import read_workbook
+from gatewise.data.options import NO_OPTIONS, ReadOptions
+from gatewise.data.table.columns import ID_NAMES
+from gatewise.data.table.table import Table, listing, name_key
+from gatewise.data.table.time_columns import is_time_name
 from gatewise.errors import InputError
-from gatewise.outputs import StrPath
 
-log = logging.getLogger("gatewise")
-
-MAX_FILE_BYTES = 1 << 30
-JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
-# Not str.splitlines: it also breaks at characters that JSON allows inside a string.
-_LINE_BREAK = re.compile(r"\r\n?|\n")
+_OTHER_TASKS = {".ts": "a model of sensor readings", ".tsf": "a forecaster"}
 
 
-def is_path(data: Any) -> bool:
-    return isinstance(data, str | os.PathLike)
+def is_tabular(data: Any) -> bool:
+    """Whether it has named columns, or is a path."""
+    return is_path(data) or isinstance(data, Mapping | Table) or hasattr(data, "columns")
 
 
-def read_table(data: Any, expected: Collection[str] = ()) -> Table:
+def read_table(
+    data: Any, expected: Collection[str] = (), options: ReadOptions = NO_OPTIONS, has_texts: bool = False
+) -> Table:
     """Reads a path, a polars or pandas frame, a dict of columns, a list of dicts or a list of texts.
 
     `expected` holds column names that the caller hopes for; they tell a header from a title above it.
+    Where the caller knows that the data `has_texts`, a `.txt` file may hold one on each line.
     """
     if isinstance(data, Table):
         return data
+    if is_folder(data):
+        return read_folder(Path(data), options)
     if is_path(data):
-        return _read_file(Path(data), expected)
+        return replace(_read_file(Path(data), expected, options, has_texts), folder=Path(data).parent)
     if isinstance(data, Mapping):
-        return Table.from_columns(data)
+        return Table.from_columns(data, options=options)
     if hasattr(data, "columns"):
         if len(set(data.columns)) < len(data.columns):
             raise InputError(f"the data frame repeats a column name: {listing(list(data.columns))}")
-        columns = {name: data[name].to_list() for name in data.columns}
-        # pandas keeps a series' dates in the index.
-        if type(getattr(data, "index", None)).__name__ == "DatetimeIndex":
-            columns = {data.index.name or "ds": data.index.to_list()} | columns
-        return Table.from_columns(columns)
-    if not isinstance(data, Iterable):
+        return Table.from_columns(
+            index_columns(data) | {name: data[name] for name in data.columns}, options=options
+        )
+    if not np.iterable(data) or isinstance(data, bytes):
         raise InputError(f"expected a path, a data frame or a list, not {type(data).__name__}")
-    rows = list(data)
-    if rows and all(isinstance(row, Mapping) for row in rows):
-        return Table.from_columns(_transposed(rows, "the data"))
-    return Table.from_columns({"text": rows})
+    rows = data if hasattr(data, "shape") else list(data)
+    if isinstance(rows, list) and rows and all(isinstance(row, Mapping) for row in rows):
+        return from_records(rows, options)
+    return Table.from_columns({"text": rows}, has_names=False, options=options)
 
 
-def suffix_of(data: Any) -> str:
-    return Path(data).suffix.lower() if is_path(data) else ""
-
-
-def read_text(path: StrPath) -> str:
-    """A text file in any common encoding, with each kind of line end as a line feed."""
-    text = _decode(_read_bytes(Path(path)), str(path))
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _read_bytes(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES >> 30} GiB for a file")
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if not content:
-        raise InputError(f"{path} is empty")
-    return content
+def index_columns(data: Any) -> dict[str, Any]:
+    """pandas keeps a series' times, and often its ids, in the index."""
+    index: Any = getattr(data, "index", None)
+    found = {}
+    for level in map(index.get_level_values, range(index.nlevels)) if hasattr(index, "nlevels") else ():
+        kind, name = type(level).__name__, str(level.name or "")
+        if kind in ("DatetimeIndex", "PeriodIndex"):
+            found[name or "ds"] = level.to_timestamp() if kind == "PeriodIndex" else level
+        elif is_time_name(name) or (index.nlevels > 1 and name_key(name) in set().union(*ID_NAMES)):
+            found[name] = level
+    return found
 
 
 @contextmanager
@@ -93,93 +85,19 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def _read_file(path: Path, expected: Collection[str]) -> Table:
-    content, suffix = _read_bytes(path), suffix_of(path)
+def _read_file(path: Path, expected: Collection[str], options: ReadOptions, has_texts: bool) -> Table:
+    suffix = suffix_of(path)
     if suffix in WORKBOOK_SUFFIXES:
-        return _parse_workbook(content, str(path), expected)
-    text = _decode(content, str(path))
-    if suffix in (*JSON_LINES_SUFFIXES, ".json"):
-        return _parse_json(text, str(path))
-    if suffix == ".txt" and expected and "\t" not in text and not opens_with_header(text, expected):
-        return _parse_lines(text, str(path))
-    return parse_delimited(text, str(path), "," if suffix == ".csv" else "\t", expected)
-
-
-def _decode(content: bytes, source: str) -> str:
-    encoding = chardet.detect(
-        content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1
-    )["encoding"]
-    if encoding is None:
-        raise InputError(f"{source} is not text, nor another kind of file that this task reads")
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{source} is not valid {encoding} at byte {error.start}; save it as UTF-8"
-        ) from error
-
-
-def _parse_lines(text: str, source: str) -> Table:
-    lines = _LINE_BREAK.split(text.rstrip()) if text.strip() else []
-    return Table(["text"], [lines], source, range(1, len(lines) + 1), "line")
-
-
-def _parse_json(text: str, source: str) -> Table:
-    """One object on each line, or one array of objects."""
-    if text.lstrip().startswith("["):
-        unit, records = "record", dict(enumerate(_json_value(text, source, 1), 1))
-    else:
-        lines = enumerate(_LINE_BREAK.split(text), 1)
-        unit, records = "line", {n: _json_value(line, source, n) for n, line in lines if line.strip()}
-    for number, record in records.items():
-        if not isinstance(record, dict):
-            raise InputError(f'{source}, {unit} {number}: expected an object, like {{"text": "..."}}')
-    columns = _transposed(list(records.values()), source)
-    return Table(list(columns), list(columns.values()), source, list(records), unit)
-
-
-def _json_value(text: str, source: str, first_line: int) -> Any:
-    try:
-        return json.loads(text, parse_constant=lambda _: None)
-    except (ValueError, RecursionError) as error:
-        line = first_line + getattr(error, "lineno", 1) - 1
-        raise InputError(f"{source}, line {line}: not valid JSON ({getattr(error, 'msg', error)})") from error
-
-
-def _transposed(records: Sequence[Mapping[str, Any]], source: str) -> dict[str, list[Any]]:
-    """A key that a record spells in another letter case still belongs to its column."""
-    names = dict.fromkeys(name for record in records for name in record)
-    check_size(len(records), len(names), source)
-    columns: dict[str, list[Any]] = {}
-    first_spellings: dict[str, str] = {}
-    for name in names:
-        first = first_spellings.setdefault(name_key(str(name)), name)
-        if first == name or any(first in record and name in record for record in records):
-            columns[name] = [record.get(name) for record in records]
-        else:
-            columns[first] = [
-                record.get(name, cell) for record, cell in zip(records, columns[first], strict=True)
-            ]
-    return columns
-
-
-def _parse_workbook(content: bytes, source: str, expected: Collection[str]) -> Table:
-    grids = {}
-    try:
-        workbook = fastexcel.read_excel(content)
-        for name in workbook.sheet_names:
-            sheet = workbook.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
-            cells = sheet.to_polars().fill_null("").iter_rows()
-            rows = [Row(number, list(row)) for number, row in enumerate(cells, 1)]
-            if sheet.visible == "visible" and any(row.width for row in rows):
-                grids[name] = rows
-    except fastexcel.FastExcelError as error:
-        raise InputError(f"{source} is not a readable workbook: {str(error).splitlines()[0]}") from error
-    # Beside a sheet with several columns, one that only has lines of text is a cover or notes.
-    tables = [name for name, rows in grids.items() if sum(row.width > 1 for row in rows) > 1]
-    if len(grids) > 1 and len(tables) == 1:
-        log.info("%s: reading the sheet %r", source, tables[0])
-        return grid_to_table(grids[tables[0]], source, "row", expected)
-    if len(grids) > 1:
-        raise InputError(f"{source} has data on the sheets {listing(list(grids))}; save one of them alone")
-    return grid_to_table(next(iter(grids.values()), []), source, "row", expected)
+        return read_workbook(path, expected, options)
+    if suffix in _OTHER_TASKS:
+        raise InputError(f"{path} is in a format that only {_OTHER_TASKS[suffix]} reads")
+    file = TextFile(path, options)
+    if suffix in JSON_SUFFIXES:
+        return read_json(file, options)
+    if suffix not in (".csv", ".tsv"):
+        start = lines.first_lines(file)
+        if lines.is_fasttext(start):
+            return lines.read_fasttext(file, options)
+        if has_texts and suffix == ".txt" and not lines.is_table(file, start, expected, options):
+            return lines.read_lines(file, options)
+    return read_delimited(file, "," if suffix == ".csv" else "\t", expected, options, has_texts)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gatewise.data.tokens import END, UNKNOWN
+from gatewise.data.text.tokens import END, UNKNOWN
 from gatewise.tasks.layers import apply_linear, as_hx, as_states, dropout, recurrent, within
 from gatewise.tasks.objective import Loss, Network
 from gatewise.tasks.signal_network import Scaling

@@ -1,6 +1,7 @@
 """`gatewise.Classifier`: one label for each text, window of sensor readings, or sound."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,17 +9,19 @@ from zlib import crc32
 
 import numpy as np
 
-from gatewise.data import columns
-from gatewise.data.features import FeaturedTexts
-from gatewise.data.labels import MAX_CLASSES, Label, class_numbers, find_classes, label_key, read_labels
-from gatewise.data.lexicon import Lexicon
-from gatewise.data.numbers import numeric_columns
 from gatewise.data.ragged import Ragged
-from gatewise.data.signals import Signals, holds_signals, opened, read_signals
+from gatewise.data.signal.signals import Signals, holds_signals, opened, read_signals
 from gatewise.data.splitting import hold_out
-from gatewise.data.table import Table, listing, shown
-from gatewise.data.texts import ColumnNames, read_labelled_texts, read_texts
-from gatewise.data.words import split_words
+from gatewise.data.table import columns
+from gatewise.data.table.cells import column_of
+from gatewise.data.table.labels import MAX_CLASSES, Label, Labels, class_numbers, find_classes, read_labels
+from gatewise.data.table.numbers import numeric_columns
+from gatewise.data.table.spellings import matched
+from gatewise.data.table.table import Table, distinct_names, listing, shown
+from gatewise.data.text.features import FeaturedTexts
+from gatewise.data.text.lexicon import Lexicon
+from gatewise.data.text.texts import ColumnNames, read_labelled_texts, read_texts
+from gatewise.data.text.words import split_words
 from gatewise.errors import InputError
 from gatewise.tasks import signal_network
 from gatewise.tasks.declared_sizes import check_within
@@ -38,8 +41,8 @@ class _Rows:
     """Texts or frames, with a row of `table` and, if they were asked for, a label for each."""
 
     inputs: Any
-    labels: list[Label]
     table: Table
+    labels: Any = None
 
 
 @dataclass
@@ -73,15 +76,16 @@ class Classifier(Estimator):
     def predict_proba(self, data: Any, **options: Any) -> np.ndarray:
         """(rows, classes) probabilities, with columns in the order of `classes`."""
         with self._using(data, options) as chosen:
-            return self._probabilities(self._read(data, chosen))
+            return np.concatenate([self._probabilities(rows) for rows in self._blocks(data, chosen)])
 
     def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> Objective:
         settings = self.settings
-        data = opened(data, [name for name in (settings.text, settings.target, settings.id) if name])
-        self.schema["input"] = "signals" if holds_signals(data, settings) else "text"
+        expected = [name for name in (settings.text, settings.target, settings.id) if name]
+        has_texts = targets is not None and not (settings.id or settings.features or settings.time)
+        data = opened(data, expected or ["text"] * has_texts, self._reading(settings), has_texts)
+        self.schema["input"] = "signals" if holds_signals(data) else "text"
         rows = self._read_labelled(data, targets, settings)
-        self.schema["classes"] = find_classes(rows.labels, rows.table.source)
-        numbers, _ = class_numbers(rows.labels, self.classes)
+        self.schema["classes"], numbers = find_classes(rows.labels)
         prepare = self._text_objective if self._reads_text else self._signal_objective
         objective = prepare(rows, numbers, valid is not None, rng)
         log.info("%s examples, %d labels: %s", f"{len(numbers):,}", len(self.classes), listing(self.classes))
@@ -160,20 +164,22 @@ class Classifier(Estimator):
     def _lexicon(self) -> Lexicon:
         return Lexicon(self._arrays["data.hashes"], self.schema["embedded"], self._arrays["data.counts"])
 
-    def _read(self, data: Any, chosen: Any) -> _Rows:
+    def _blocks(self, data: Any, chosen: Any) -> Iterator[_Rows]:
+        """The rows to predict, a run at a time."""
         if self._reads_text:
-            table, texts = read_texts(data, chosen.text, self.schema["columns"]["text"])
-            return _Rows(texts, [], table)
-        signals = read_signals(data, chosen, self.schema["layout"], lambda *_: [])
-        return _Rows(signals.frames, [], signals.per_sequence())
+            for block in read_texts(data, self._reading(chosen), self.schema["columns"]["text"]).blocks():
+                yield _Rows(block.to_list(), block.table)
+        else:
+            signals = read_signals(data, self._reading(chosen), self.schema["layout"], role="label")
+            yield _Rows(signals.frames, signals.per_sequence())
 
     def _read_labelled(self, data: Any, labels: Any, chosen: Any) -> _Rows:
         """The first reading, in training, leaves the names of its columns in the schema."""
-        trained = ColumnNames(**self.schema.get("columns", {}))
+        trained, options = ColumnNames(**self.schema.get("columns", {})), self._reading(chosen)
         if self._reads_text:
-            rows = read_labelled_texts(data, labels, ColumnNames(chosen.text, chosen.target), trained)
-            self.schema.setdefault("columns", asdict(rows.names))
-            return _Rows(rows.texts, rows.labels, rows.table)
+            texts, own, names = read_labelled_texts(data, labels, options, trained)
+            self.schema.setdefault("columns", asdict(names))
+            return _Rows(texts.to_list(), texts.table, own)
 
         def find_label(table: Table, taken: list[int | None]) -> list[int]:
             if labels is not None:
@@ -181,18 +187,18 @@ class Classifier(Estimator):
             column = columns.find(table, chosen.target, trained.label, columns.LABEL_NAMES, *taken)
             if column is None:
                 spare = columns.others(table, *taken)
-                worded = [each for each in spare if each not in numeric_columns(table, spare)]
+                worded = [each for each in spare if not numeric_columns(table, [each])]
                 column = columns.only(table, worded or spare, "label", "--target")
             return [column]
 
-        signals = read_signals(data, chosen, self.schema.get("layout", {}), find_label)
+        signals = read_signals(data, options, self.schema.get("layout", {}), find_label, "label")
         table = signals.per_sequence()
         self.schema.setdefault("layout", signals.layout)
         if labels is not None:
-            given = Table.from_columns({"sequences": table.positions, "labels": labels})
-            return _Rows(signals.frames, read_labels(given, 1), table)
+            given = Table.from_columns({"sequences": table.positions, "labels": labels}, options=options)
+            return _Rows(signals.frames, table, read_labels(given, 1))
         self.schema.setdefault("columns", {"label": signals.table.names[signals.targets[0]]})
-        return _Rows(signals.frames, _label_of_each(signals), table)
+        return _Rows(signals.frames, table, _label_of_each(signals))
 
     def _text_examples(self, rows: _Rows, texts: FeaturedTexts, numbers: np.ndarray) -> TextExamples:
         vector_rows = None
@@ -210,7 +216,7 @@ class Classifier(Estimator):
         rows = self._read_labelled(data, targets, chosen)
         numbers, unknown = class_numbers(rows.labels, self.classes)
         if unknown:
-            place = rows.table.where(rows.labels.index(unknown[0]))
+            place = rows.labels.where(unknown[0])
             raise InputError(f"{place}: the label {listing(unknown[:1])} is not in the training data")
         return self._as_examples(rows, numbers)
 
@@ -241,35 +247,41 @@ class Classifier(Estimator):
 
     def _predictions(self, data: Any, chosen: Any) -> list[Label]:
         """The most probable label for each row."""
-        return self._labels(self._probabilities(self._read(data, chosen)))
+        best = (self._probabilities(rows).argmax(axis=1) for rows in self._blocks(data, chosen))
+        return [self.classes[number] for numbers in best for number in numbers]
 
-    def _table(self, data: Any, chosen: Any) -> Table:
+    def _tables(self, data: Any, chosen: Any) -> Iterator[Table]:
         """The input's columns, then `prediction`, its `probability`, and the probability of each label."""
-        rows = self._read(data, chosen)
-        probabilities = self._probabilities(rows)
-        rounded = probabilities.round(6)
-        added = {"prediction": self._labels(probabilities), "probability": rounded.max(axis=1).tolist()}
-        for label, column in zip(self.classes, rounded.T, strict=True):
-            added[f"probability_{label}"] = column.tolist()
-        return rows.table.with_columns(added)
+        classes = column_of(self.classes)
+        for rows in self._blocks(data, chosen):
+            probabilities = self._probabilities(rows)
+            rounded = probabilities.round(6)
+            added = {
+                "prediction": classes.gather(probabilities.argmax(axis=1)),
+                "probability": rounded.max(axis=1),
+            }
+            names = distinct_names(f"probability_{label}" for label in self.classes)
+            yield rows.table.with_columns(added | dict(zip(names, rounded.T, strict=True)))
 
-    def _labels(self, probabilities: np.ndarray) -> list[Label]:
-        return [self.classes[number] for number in probabilities.argmax(axis=1)]
 
-
-def _label_of_each(signals: Signals) -> list[Label]:
+def _label_of_each(signals: Signals) -> Labels:
     """In a long table, all the rows of a sequence have its label."""
     table, column = signals.table, signals.targets[0]
+    advice = (
+        "classify learns one label for each sequence, so name the column that groups their rows with --id"
+    )
     if signals.is_long and signals.layout["id"] is None:
         raise InputError(
-            f"cannot tell which rows of {table.source} form a sequence; name that column with --id"
+            f"{table.source} is one unbroken log of readings, with a label in each row; {advice}"
         )
-    labels = read_labels(table, column)
-    keys = {label: label_key(label) for label in set(labels)}
-    for rows in signals.rows.split():
-        for row in rows[1:].tolist():
-            if keys[labels[row]] != keys[labels[rows[0]]]:
-                raise InputError(
-                    f"{shown(table, row, column)} differs from the label of its sequence's first row"
-                )
-    return [labels[row] for row in signals.rows.values[signals.rows.starts]]
+    labels, rows = read_labels(table, column), signals.rows
+    codes = labels.codes[rows.values]
+    firsts = np.repeat(codes[rows.starts], rows.lengths)
+    letter_case = table.options.settled("letter_case")
+    changes = np.flatnonzero(codes != firsts)
+    for step in np.sort(changes[np.unique([codes[changes], firsts[changes]], axis=1, return_index=True)[1]]):
+        own, first = (labels.distinct[each[step]] for each in (codes, firsts))
+        if matched([own], [first], letter_case) == [None]:
+            place = shown(table, rows.values[step], column)
+            raise InputError(f"{place} differs from the label of its sequence's first row; {advice}")
+    return read_labels(table.take(rows.values[rows.starts]), column)

@@ -22,13 +22,19 @@ def summed_cross_entropy(x: Tensor, weight: Tensor, bias: Tensor, targets: Tenso
     return token_losses(x, weight, bias, targets).sum(dtype=torch.float64)
 
 
+@torch.no_grad()
 def token_losses(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-    """The loss of each row."""
-    rows = _block_rows(weight)
-    blocks = zip(x.split(rows), targets[:, None].split(rows), strict=True)
-    return -torch.cat(
-        [linear(part, weight, bias).log_softmax(1).gather(1, own)[:, 0] for part, own in blocks]
-    )
+    """The loss of each row, without a gradient."""
+    rows = max(256, _block_rows(weight) // 8)
+    # Small results, made between the large scores, would keep the allocator from using their memory again.
+    losses = x.new_empty(len(x))
+    for part, own, result in zip(
+        x.split(rows), targets[:, None].split(rows), losses.split(rows), strict=True
+    ):
+        scores = linear(part, weight, bias)
+        result.copy_(torch.log_softmax(scores, 1, out=scores).gather(1, own)[:, 0])
+        del scores
+    return losses.neg_()
 
 
 def _block_rows(weight: Tensor) -> int:

@@ -12,9 +12,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 
-from gatewise.data.reading import is_path
-from gatewise.data.table import Table
-from gatewise.data.writing import check_table_output, table_bytes
+from gatewise.data.io.files import is_path
+from gatewise.data.io.writing import check_table_output, table_chunks
+from gatewise.data.options import ReadOptions
+from gatewise.data.table.table import Table, concatenated
 from gatewise.errors import InputError
 from gatewise.outputs import StrPath, check_output
 from gatewise.runtime.model import Model, UnsupportedError
@@ -121,13 +122,23 @@ class Estimator:
     def predict_table(self, data: Any, **options: Any) -> Table:
         """The rows that `gatewise predict` writes."""
         with self._using(data, options) as chosen:
-            return self._table(data, chosen)
+            return concatenated(self._tables(data, chosen))
 
     def predict_bytes(self, data: Any, output: StrPath | None = None, **options: Any) -> bytes:
         """What `gatewise predict` writes to `output`, whose suffix picks the format, or else prints."""
-        if output is not None:
-            check_table_output(output)
-        return table_bytes(self.predict_table(data, **options), output)
+        return b"".join(self.predict_chunks(data, output, **options))
+
+    def predict_chunks(self, data: Any, output: StrPath | None = None, **options: Any) -> Iterator[bytes]:
+        """The same a piece at a time, so that the whole is never in memory."""
+        with self._using(data, options) as chosen:
+            chunks = self._chunks(data, output, chosen)
+        while True:
+            # Entered for each piece, so that the caller's own code does not run without gradients.
+            with self._using(None, options):
+                chunk = next(chunks, None)
+            if chunk is None:
+                return
+            yield chunk
 
     @property
     def network(self) -> Any:
@@ -213,8 +224,17 @@ class Estimator:
     def _predictions(self, data: Any, chosen: Any) -> Any:
         raise NotImplementedError
 
-    def _table(self, data: Any, chosen: Any) -> Table:
+    def _tables(self, data: Any, chosen: Any) -> Iterator[Table]:
+        """The rows of `predict_table`, in one part or several."""
         raise NotImplementedError
+
+    def _chunks(self, data: Any, output: StrPath | None, chosen: Any) -> Iterator[bytes]:
+        if output is not None:
+            check_table_output(output)
+        return table_chunks(self._tables(data, chosen), output)
+
+    def _reading(self, chosen: Any) -> ReadOptions:
+        return ReadOptions.of(chosen, self.settings)
 
     @contextmanager
     def _using(self, data: Any, options: Mapping[str, Any]) -> Iterator[Any]:
@@ -226,7 +246,7 @@ class Estimator:
 
     def _given_validation(self, valid: tuple[Any, Any]) -> Any:
         """Its columns are found as for any later data, from what the schema noted."""
-        return self._examples(*valid, self.settings_type())
+        return self._examples(*valid, self.settings.for_call({}))
 
     def _refuse_targets(self, targets: Any) -> None:
         if targets is not None:

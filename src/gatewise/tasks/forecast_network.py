@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gatewise.data.frequency import calendar_size
+from gatewise.data.series.frequency import calendar_size
 from gatewise.tasks.distributions import NegativeBinomial, StudentT
 from gatewise.tasks.forecast_windows import ForecastBatch
 from gatewise.tasks.layers import as_hx, as_states, locked_dropout, recurrent

@@ -6,7 +6,8 @@ from gatewise.tasks.forecast_windows import Windows
 
 QUANTILES = np.arange(1, 10) / 10
 MEDIAN = 4
-_MOST_WIDENING = 4
+MOST_WIDENING = 4
+_FEWEST_ORIGINS = 5
 
 
 def quantile_losses(truth: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
@@ -41,7 +42,27 @@ def widening_needed(truth: np.ndarray, quantiles: np.ndarray) -> float:
     reach = np.where(misses < 0, *reaches)
     is_usable = ~np.isnan(truth) & (reach != 0)
     ratios = misses[is_usable] / reach[is_usable]
-    return float(np.quantile(ratios, 0.8).clip(1, _MOST_WIDENING)) if len(ratios) else 1.0
+    return float(np.quantile(ratios, 0.8).clip(1, MOST_WIDENING)) if len(ratios) else 1.0
+
+
+def least_widening(history: np.ndarray, season: int, quantiles: np.ndarray) -> float:
+    """By how much one forecast's 80% intervals, (9, H), must grow to match the best simple forecast's.
+
+    Those are the mean, each step's seasonal mean, a line, the last value and the last season, each made
+    at every step of the history from the steps before it.
+    """
+    origins, ahead = np.arange(max(3, season), len(history)), np.arange(quantiles.shape[1])[:, None]
+    if len(origins) < _FEWEST_ORIGINS or not (reach := np.mean(quantiles[-1] - quantiles[0]) / 2):
+        return 1.0
+    history, steps = history - history[0], np.arange(len(history))
+    mean = np.cumsum(history)[origins - 1] / origins
+    moment = np.cumsum(steps * history)[origins - 1] / origins - mean * (origins - 1) / 2
+    line = mean + 12 * moment / (origins**2 - 1) * (ahead + (origins + 1) / 2)
+    same_step = origins + ahead % season - season
+    seasonal_means = np.array([history[step % season : step + 1 : season].mean() for step in steps])
+    forecasts = mean, seasonal_means[same_step], line, history[origins - 1], history[same_step]
+    truth = np.append(history, np.full(len(ahead), np.nan))[origins + ahead]
+    return float(min(np.nanquantile(np.abs(truth - own), 0.8) for own in forecasts) / reach)
 
 
 def scores_beside_baselines(windows: Windows, quantiles: np.ndarray) -> dict[str, float]:
@@ -56,11 +77,12 @@ def scores_beside_baselines(windows: Windows, quantiles: np.ndarray) -> dict[str
 
 def _past_naive_errors(windows: Windows, season: int) -> np.ndarray:
     """(B,): the mean error of the seasonal-naive forecast over all the history before each origin."""
-    result, values = np.zeros(len(windows.rows)), windows.series.values.split()
+    result = np.zeros(len(windows.rows))
     last, totals, counts = -1, result, result
     for window in np.argsort(windows.rows, kind="stable"):
         if (row := windows.rows[window]) != last:
-            errors = np.abs(values[row][season:] - values[row][:-season])
+            values = windows.series.history(row)
+            errors = np.abs(values[season:] - values[:-season])
             last, totals, counts = row, np.nancumsum(errors), np.cumsum(~np.isnan(errors))
         if (end := windows.origins[window] - season - 1) >= 0:
             result[window] = totals[end] / max(1, counts[end])

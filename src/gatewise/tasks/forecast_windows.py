@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gatewise.data.series import Series
+from gatewise.data.series.series import Series
 from gatewise.tasks.signal_network import MAX_SCALED
 
 
@@ -73,10 +73,22 @@ class Windows:
             )
         )
 
+    def constants(self, windows: np.ndarray, fewest: int) -> np.ndarray:
+        """(B,): the one value of a history that has had it so many times and never another; else NaN."""
+        rows, origins = self.rows[windows], self.origins[windows]
+        recent = self._at(self.series.filled, rows, origins + np.arange(-fewest, 0)[:, None])
+        constants = np.where((recent == recent[-1]).all(axis=0), recent[-1], np.nan)
+        for index in np.flatnonzero(~np.isnan(constants)):
+            history = self.series.history(rows[index])[: origins[index]]
+            if not fewest <= np.sum(history == constants[index]) == np.sum(~np.isnan(history)):
+                constants[index] = np.nan
+        return constants
+
     def _at(self, values: np.ndarray, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """NaN out of bounds."""
         is_inside = (steps >= 0) & (steps < self.ends[rows])
-        return np.where(is_inside, values.take(self.series.values.starts[rows] + steps, mode="clip"), np.nan)
+        found = values.take(self.series.values.starts[rows] + steps, mode="clip")
+        return np.where(is_inside, found, np.float64("nan"))
 
     def scale(self, rows: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The centre and the spread of the history before each origin."""
@@ -86,7 +98,13 @@ class Windows:
             return np.zeros_like(mean), np.abs(mean) + 0.25
         # A constant or very short history says little of how far the series may move.
         least = np.abs(mean) * np.maximum(1e-6, 1 / count**2)
-        spread = np.maximum(np.nanstd(recent, axis=0), least)
+        deviation = np.nanstd(recent, axis=0)
+        if self.schema.get("scales_by_variation"):
+            # Where a history varies this little, its level is an offset. A few steps may do so by chance.
+            share = np.where(count >= 8, 1e-3, 1e-5)
+            is_offset = (1e-14 * np.abs(mean) < deviation) & (deviation < share * np.abs(mean))
+            least = np.where(is_offset, np.minimum(least, deviation * np.maximum(1, 64 / count**2)), least)
+        spread = np.maximum(deviation, least)
         return mean, np.where(spread > 1e-30, spread, 1e-3 * self.schema["usual_spread"])
 
     def _covariates(self, rows: np.ndarray, origins: np.ndarray, offsets: np.ndarray) -> np.ndarray:

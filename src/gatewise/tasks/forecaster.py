@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -11,9 +12,13 @@ import polars as pl
 import torch
 
 from gatewise.data.ragged import Ragged
-from gatewise.data.seasons import find_season, suited_lags
-from gatewise.data.series import MAX_STEPS, Series, continued, read_series
-from gatewise.data.table import Table, distinct_names
+from gatewise.data.series.absences import series_closures
+from gatewise.data.series.frequency import frequency_of
+from gatewise.data.series.reading import read_series
+from gatewise.data.series.seasons import find_season, suited_lags
+from gatewise.data.series.series import MAX_STEPS, Series, continued
+from gatewise.data.table.cells import BLOCK_ROWS, as_text, column_of
+from gatewise.data.table.table import Table, concatenated, distinct_names
 from gatewise.errors import InputError
 from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.devices import seeded
@@ -21,8 +26,10 @@ from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.forecast_network import ForecastNetwork
 from gatewise.tasks.forecast_scores import (
     MEDIAN,
+    MOST_WIDENING,
     QUANTILES,
     forecast_scores,
+    least_widening,
     quantile_losses,
     scores_beside_baselines,
     widening_needed,
@@ -37,11 +44,15 @@ _MOST_BATCHES_AN_EPOCH, _USUAL_STEPS = 250, 3000
 _MOST_EPOCHS, _UNVALIDATED_EPOCHS = 80, 3
 _VALIDATION_WINDOWS, _VALIDATION_PATHS = 400, 32
 _FEWEST_SPARED_STEPS, _ENOUGH_SPARED_STEPS = 6, 200
-_PATHS_IN_A_BATCH = 4096
-_FEW_VALUES = 2000
+_PATHS_IN_A_BATCH, _BATCHES_IN_A_TABLE = 4096, 32
+_FEW_VALUES, _FEW_TO_CALIBRATE = 2000, 150
 _MOST_CONTEXT, _MOST_REACH, _MOST_LAGS = 200, 2000, 100
 # Whole numbers around this size or less are modelled as counts.
 _LARGEST_USUAL_COUNT = 20
+# A negative binomial's variance is at least its mean, which is far too much for steadier counts.
+_LEAST_DISPERSION = 0.4
+# A series that has had one value for this many steps, and never another, is taken to keep it.
+_FEWEST_CONSTANT_STEPS = 10
 
 
 @dataclass
@@ -68,6 +79,21 @@ def _spared_steps(lengths: np.ndarray, horizon: int) -> np.ndarray:
 
 def _batches_an_epoch(windows: int, batch_size: int) -> int:
     return int(np.clip(windows // batch_size // 4, 8, _MOST_BATCHES_AN_EPOCH))
+
+
+def _dispersion(parts: list[np.ndarray], season: int) -> float:
+    """The typical series' variance over its mean, leaving out what its last value or season explains."""
+
+    def noise(part: np.ndarray) -> float:
+        return min(
+            [
+                part.var(),
+                *(np.var(part[lag:] - part[:-lag]) / 2 for lag in {1, season} if len(part) > 4 * lag),
+            ]
+        )
+
+    ratios = [noise(part) / part.mean() for part in parts if part.any() and len(part) > 1]
+    return float(np.median(ratios)) if ratios else 1.0
 
 
 class Forecaster(Estimator):
@@ -97,9 +123,7 @@ class Forecaster(Estimator):
         self._refuse_targets(targets)
         self._note_inputs(history)
         with self._using(data, options) as chosen:
-            held = self._held_out(
-                self._read(data, chosen), None if history is None else self._read(history, chosen), windows
-            )
+            held = self._backtest(data, history, windows, chosen)
             return scores_beside_baselines(held, self._summary(held, chosen.samples)[:-1])
 
     def sample_paths(self, data: Any, **options: Any) -> dict[str, np.ndarray]:
@@ -115,7 +139,7 @@ class Forecaster(Estimator):
 
     def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> Objective:
         self._refuse_targets(targets)
-        series = read_series(data, self.settings, {})
+        series = read_series(data, self._reading(self.settings), {})
         lengths = series.ends - series.beginnings
         if lengths.max() < 2:
             raise InputError(
@@ -127,21 +151,15 @@ class Forecaster(Estimator):
                 Ragged(series.filled, series.values.lengths).split(), series.ends, strict=True
             )
         ]
-        season = self.settings.season or (
-            series.frequency.usual_season() if series.frequency.has_dates else find_season(histories)
+        season = self.settings.season or series.frequency.usual_season() or find_season(histories)
+        self.settings = self.settings.filled(
+            season=season, horizon=series.horizon or (season if season > 1 else 12)
         )
-        self.settings = self.settings.filled(season=season, horizon=season if season > 1 else 12)
         horizon = self.settings.horizon
         spared = _spared_steps(lengths, horizon) * (valid is None)
         ends = series.ends - spared
         self._describe(series, ends)
-        log.info(
-            "%s series, horizon %d, season %d, %s",
-            f"{len(lengths):,}",
-            horizon,
-            season,
-            self.settings.distribution,
-        )
+        log.info("horizon %d, season %d, %s", horizon, season, self.settings.distribution)
         network = self._network = self._build()
         is_trained = series.values.steps < ends[series.values.rows]
         network.scaling.measure(series.covariates[is_trained][:, network.numeric])
@@ -191,7 +209,9 @@ class Forecaster(Estimator):
             )
         is_small = np.median([part.mean() for part in parts]) <= _LARGEST_USUAL_COUNT and values.max() < 1e5
         self.settings = settings.filled(
-            distribution="negative-binomial" if are_counts and is_small else "student-t"
+            distribution="negative-binomial"
+            if are_counts and is_small and _dispersion(parts, settings.season) >= _LEAST_DISPERSION
+            else "student-t"
         )
         is_counted = self.settings.distribution == "negative-binomial"
         context = int(np.clip(max(settings.horizon, 2 * settings.season), 16, _MOST_CONTEXT))
@@ -208,6 +228,9 @@ class Forecaster(Estimator):
             # Counts and the effects of covariates have a direction.
             "mirrors": len(values) < _FEW_VALUES and not (is_counted or series.layout["covariates"]),
             "widening": 1.0,
+            # Both are absent from the first files of format 1, whose forecasts stay as they were.
+            "scales_by_variation": True,
+            "constants": "all" if not spreads.any() else "nonzero",
             "never_negative": bool(values.min() >= 0),
             "direct": any(each["role"] == "past" for each in series.layout["covariates"]),
             "usual_spread": float(np.median(spreads[spreads > 0])) if spreads.any() else 1.0,
@@ -224,13 +247,30 @@ class Forecaster(Estimator):
         check_within("number of lags", len(schema["lags"]), 1, _MOST_LAGS)
         for lag in schema["lags"]:
             check_within("lag", lag, 1, MAX_STEPS)
-        check_within("step", schema["layout"]["frequency"]["size"], 1, 2**62)
+        check_within("step", frequency_of(schema["layout"]["frequency"]).size, 1, 2**62)
 
     def _build(self) -> ForecastNetwork:
         return ForecastNetwork(self.schema, self.settings)
 
-    def _read(self, data: Any, chosen: Any) -> Series:
-        return read_series(data, chosen, self.schema["layout"])
+    def _read(self, data: Any, chosen: Any, history: Series | None = None) -> Series:
+        """A continuation is read on the grid of its `history`."""
+        layout = self.schema["layout"] | ({"frequency": history.layout["frequency"]} if history else {})
+        series = read_series(data, self._reading(chosen), layout)
+        for start in range(0, len(series.values.values) * self.schema["counts"], BLOCK_ROWS):
+            values = series.values.values[start : start + BLOCK_ROWS]
+            if len(wrong := np.flatnonzero((values < 0) | (values % 1 > 0))):
+                row = int(np.searchsorted(series.values.starts, start + wrong[0], "right")) - 1
+                raise InputError(
+                    f"{series.name(row)} has the value {values[wrong[0]]:g}, and this model forecasts "
+                    "counts; for negative values or decimals, train with --distribution student-t"
+                )
+        return series
+
+    def _backtest(
+        self, data: Any, history: Any, count: int | None, chosen: Any, warn: bool = True
+    ) -> Windows:
+        before = None if history is None else self._read(history, chosen)
+        return self._held_out(self._read(data, chosen, before), before, count, warn)
 
     def _windows(self, series: Series, firsts: np.ndarray, counts: np.ndarray, hop: int = 0) -> Windows:
         """For each series, `counts` horizons from the step `firsts`: end to end, or `hop` steps apart."""
@@ -250,7 +290,7 @@ class Forecaster(Estimator):
     ) -> Windows:
         horizon = self.schema["horizon"]
         if history is not None:
-            series, firsts = continued(history, series)
+            series, firsts = continued(history, series, 0 if series.layout["absent"] == "zero" else np.nan)
             return self._windows(
                 series, firsts, np.minimum(-((firsts - series.ends) // horizon), count or MAX_STEPS)
             )
@@ -284,22 +324,33 @@ class Forecaster(Estimator):
         for rows, batch in in_batches(windows, max(1, _PATHS_IN_A_BATCH // count)):
             with seeded(self.settings.seed + int(rows[0]), self.settings.device):
                 paths = self.network.sample(batch, count)
-            yield rows, paths.numpy(force=True)
+            yield rows, self._with_constants(windows, rows, paths.numpy(force=True))
+
+    def _with_constants(self, windows: Windows, rows: np.ndarray, paths: np.ndarray) -> np.ndarray:
+        """Among series that vary, one of only zeros is a rare event that has not happened yet."""
+        kind = self.schema.get("constants")
+        if kind and not any(each["role"] == "future" for each in self.schema["layout"]["covariates"]):
+            constants = windows.constants(rows, _FEWEST_CONSTANT_STEPS)
+            is_kept = ~np.isnan(constants) & ((constants != 0) | (kind == "all"))
+            paths[:, is_kept] = constants[is_kept, None]
+        return paths
 
     def _summary(self, windows: Windows, count: int) -> np.ndarray:
         """(10, horizon, windows): the nine quantiles, and the mean."""
         summary = np.zeros((len(QUANTILES) + 1, self.schema["horizon"], len(windows.rows)))
         for rows, paths in self._paths(windows, count):
-            # Each quantile is where a further path would fall below it that often.
-            places = (QUANTILES * (count + 1) - 1).clip(0, count - 1)
-            places, ordered = places.round() if self.schema["counts"] else places, np.sort(paths, axis=2)
-            below, above = (
-                ordered[..., np.floor(places).astype(int)],
-                ordered[..., np.ceil(places).astype(int)],
-            )
-            summary[:-1, :, rows] = np.moveaxis(below + (above - below) * (places % 1), 2, 0)
-            summary[-1][:, rows] = paths.mean(axis=2)
+            summary[..., rows] = self._summarised(paths)
         return summary
+
+    def _summarised(self, paths: np.ndarray) -> np.ndarray:
+        # Each quantile is where a further path would fall below it that often.
+        count = paths.shape[2]
+        places = (QUANTILES * (count + 1) - 1).clip(0, count - 1)
+        places, ordered = places.round() if self.schema["counts"] else places, np.sort(paths, axis=2)
+        below, above = (ordered[..., own(places).astype(int)] for own in (np.floor, np.ceil))
+        return np.concatenate(
+            [np.moveaxis(below + (above - below) * (places % 1), 2, 0), paths.mean(axis=2)[None]]
+        )
 
     def _validation_scores(self, windows: Windows) -> dict[str, float]:
         """The loss is the quantile loss in each window's own scale."""
@@ -318,32 +369,49 @@ class Forecaster(Estimator):
 
     def _calibrate(self, windows: Windows) -> None:
         """A network is surer of itself than unseen steps bear out, above all after learning from few."""
-        if not self.schema["counts"]:
-            with torch.no_grad():
-                quantiles = self._summary(windows, 2 * _VALIDATION_PATHS)[:-1]
-            self.network.widening = self.schema["widening"] = widening_needed(windows.truth(), quantiles)
+        if self.schema["counts"]:
+            return
+        series, paths = windows.series, 2 * _VALIDATION_PATHS
+        with torch.no_grad():
+            widening = widening_needed(windows.truth(), self._summary(windows, paths)[:-1])
+            if len(series.values.values) < _FEW_TO_CALIBRATE and not series.layout["covariates"]:
+                # So few held-out steps cannot show that it does better than a simple forecast.
+                ahead, filled = self._summary(self._ahead(series), paths)[:-1], series.values.filled_forward()
+                own = [
+                    least_widening(steps[first:end], self.schema["season"], ahead[..., row])
+                    for row, (steps, first, end) in enumerate(
+                        zip(filled.split(), series.beginnings, series.ends, strict=True)
+                    )
+                ]
+                widening = float(np.clip(np.median(own), widening, MOST_WIDENING))
+        self.network.widening = self.schema["widening"] = widening
 
     def _predictions(self, data: Any, chosen: Any) -> pl.DataFrame:
-        table = self._table(data, chosen)
-        return pl.DataFrame(dict(zip(table.names, table.columns, strict=True)))
+        table = concatenated(self._tables(data, chosen))
+        cells = (as_text(column) if column.dtype.is_temporal() else column for column in table.columns)
+        return pl.DataFrame(dict(zip(table.names, cells, strict=True)))
 
-    def _table(self, data: Any, chosen: Any) -> Table:
-        """For each series and step: its id and time, the median as `prediction`, the mean and quantiles."""
+    def _tables(self, data: Any, chosen: Any) -> Iterator[Table]:
+        """For each series and step: its id and time, the median as `prediction`, the mean and quantiles.
+
+        A step at which a series is always closed, while others are open, is left out.
+        """
         series = self._read(data, chosen)
-        horizon, layout = self.schema["horizon"], series.layout
-        summary = (
-            self._summary(self._ahead(series), chosen.samples).swapaxes(1, 2).reshape(len(QUANTILES) + 1, -1)
-        )
-        ticks = (series.first_ticks + (series.ends + np.arange(horizon)[:, None]) * series.frequency.size).T
-        cells: list[tuple[str, Any]] = (
-            [(layout["id"], np.repeat(series.ids, horizon).tolist())] if layout["id"] else []
-        )
-        cells.append((layout["time"] or "step", series.frequency.shown(ticks.ravel())))
-        numbers = [
-            ("prediction", summary[MEDIAN]),
-            ("mean", summary[-1]),
-            *((f"q{level:g}", own) for level, own in zip(QUANTILES, summary, strict=False)),
-        ]
-        cells += [(name, own.tolist()) for name, own in numbers]
-        names, values = zip(*cells, strict=True)
-        return Table(distinct_names(names), list(values), series.source, range(ticks.size))
+        horizon, layout, ids = self.schema["horizon"], series.layout, column_of(series.ids)
+        steps = series.ends[:, None] + np.arange(horizon)
+        times = series.frequency.shown((series.first_ticks[:, None] + steps * series.frequency.size).ravel())
+        time = "date" if isinstance(layout["time"], list) else layout["time"] or "step"
+        names = [layout["id"], time, "prediction", "mean", *(f"q{level:g}" for level in QUANTILES)]
+        paths = self._paths(self._ahead(series), chosen.samples)
+        batches = ((rows, self._summarised(own)) for rows, own in paths)
+        while block := list(islice(batches, _BATCHES_IN_A_TABLE)):
+            rows, summary = (np.concatenate(own, axis=-1) for own in zip(*block, strict=True))
+            is_open = np.ones((len(rows), horizon), bool)
+            for row, own in zip(rows, is_open, strict=True):
+                if (closed := series_closures(series, row)) is not None:
+                    own &= ~closed[steps[row] % len(closed)]
+            places = (rows[:, None] * horizon + np.arange(horizon))[is_open]
+            numbers = summary.swapaxes(1, 2)[[MEDIAN, -1, *range(len(QUANTILES))]][:, is_open]
+            cells = [ids.gather(places // horizon), times.gather(places), *map(column_of, numbers)]
+            skipped = layout["id"] is None
+            yield Table(distinct_names(names[skipped:]), cells[skipped:], series.source, places)

@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from gatewise.data.corpus import encode_lines
-from gatewise.data.tokens import END, UNKNOWN, Vocabulary, vocabulary_of
+from gatewise.data.text.corpus import encode_lines
+from gatewise.data.text.tokens import END, UNKNOWN, Vocabulary, vocabulary_of
 from gatewise.errors import InputError
 from gatewise.outputs import StrPath
 from gatewise.runtime.model import Model

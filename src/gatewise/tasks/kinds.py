@@ -30,7 +30,7 @@ TASKS = (
         "Classifier",
         settings.ClassifierSettings,
         "Learn a label for each text, sensor window or sound.",
-        "A table of texts, of sound files or of steps, or a .ts file.",
+        "A table of texts, of sound files or of steps, a .ts file, or a folder with one for each class.",
     ),
     Task(
         "regress",
@@ -62,7 +62,7 @@ TASKS = (
         "Forecaster",
         settings.ForecasterSettings,
         "Learn to forecast one series or many, with quantiles.",
-        "A long table, a single series, or a table with a series in each row.",
+        "A long table, a single series, a table with a series in each row, or a .tsf file.",
     ),
     Task(
         "seq2seq",

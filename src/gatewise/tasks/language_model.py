@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from gatewise.capture.torch.modules import to_model
-from gatewise.data.corpus import encode_corpus, read_corpus
 from gatewise.data.ragged import Ragged, length_batches
-from gatewise.data.table import Table
-from gatewise.data.texts import read_texts
-from gatewise.data.tokens import END, UNKNOWN, UNKNOWN_WORD, Vocabulary, learn_vocabulary, vocabulary_of
+from gatewise.data.table.table import Table
+from gatewise.data.text.corpus import encode_corpus, read_corpus
+from gatewise.data.text.texts import read_texts
+from gatewise.data.text.tokens import END, UNKNOWN, UNKNOWN_WORD, Vocabulary, learn_vocabulary, vocabulary_of
 from gatewise.runtime.model import Model
 from gatewise.tasks.cross_entropy import summed_cross_entropy, token_losses
 from gatewise.tasks.estimator import Estimator
@@ -188,7 +188,7 @@ class LanguageModel(Estimator):
 
     def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> Objective:
         self._refuse_targets(targets)
-        settings, blocks = self.settings, read_corpus(data, self.settings.text)
+        settings, blocks = self.settings, read_corpus(data, self._reading(self.settings))
         self.schema["vocabulary"] = learn_vocabulary(
             blocks, settings.unit, settings.vocabulary, drop_rare=True
         )
@@ -221,7 +221,7 @@ class LanguageModel(Estimator):
 
     def _examples(self, data: Any, targets: Any, chosen: Any) -> Stretches:
         self._refuse_targets(targets)
-        blocks = read_corpus(data, chosen.text, self.settings.text)
+        blocks = read_corpus(data, self._reading(chosen))
         tokens = encode_corpus(blocks, self.vocabulary)
         marked = sum(block.count(UNKNOWN_WORD) for block in blocks) if self.vocabulary.unit == "word" else 0
         if (unknown := np.count_nonzero(tokens == UNKNOWN) - marked) > 0:
@@ -247,11 +247,15 @@ class LanguageModel(Estimator):
 
     def _predictions(self, data: Any, chosen: Any) -> list[str]:
         """The likeliest next word for each text."""
-        return [word for word, _ in self._next_words(read_texts(data, chosen.text, self.settings.text)[1])]
+        blocks = read_texts(data, self._reading(chosen), self.settings.text).blocks()
+        return [word for block in blocks for word, _ in self._next_words(block.to_list())]
 
-    def _table(self, data: Any, chosen: Any) -> Table:
+    def _tables(self, data: Any, chosen: Any) -> Iterator[Table]:
+        for block in read_texts(data, self._reading(chosen), self.settings.text).blocks():
+            yield self._table(block.table, block.to_list())
+
+    def _table(self, table: Table, texts: list[str]) -> Table:
         """Each text with its likeliest next word, and with its own log-probability as a whole line."""
-        table, texts = read_texts(data, chosen.text, self.settings.text)
         lines, next_words = self.vocabulary.encode(texts), self._next_words(texts)
         tokens = np.append(np.insert(lines.values, lines.starts, END), END)
         steps = Ragged(tokens, lines.lengths + 1)

@@ -46,8 +46,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `functional.linear`, but large float32 products without a gradient go to oneDNN: twice as fast."""
     is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled()
     if is_plain and x.numel() * len(weight) >= _ONEDNN_WORK and torch.backends.mkldnn.is_available():
+        # oneDNN keeps memory for each shape that it has seen, so the rows come in few different numbers.
+        rows = x.reshape(-1, x.shape[-1])
+        spare = -len(rows) % (1 << max(0, len(rows).bit_length() - 3))
+        padded = functional.pad(rows, (0, 0, 0, spare)) if spare else rows
         # The operator that torch.compile uses. Unlike `to_mkldnn`, it copies neither input nor result.
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        product = torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")
+        return product[: len(rows)].unflatten(0, x.shape[:-1])
     return functional.linear(x, weight, bias)
 
 

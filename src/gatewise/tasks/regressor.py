@@ -1,6 +1,7 @@
 """`gatewise.Regressor`: one or more numbers for each sequence, or for each of its steps."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,18 +10,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gatewise.capture.torch.modules import to_model
-from gatewise.data import columns
-from gatewise.data.answers import answers_in_table, given_answers
-from gatewise.data.numbers import short_numbers
 from gatewise.data.ragged import Ragged
-from gatewise.data.signals import Signals, read_signals
-from gatewise.data.table import Table
+from gatewise.data.signal.answers import answers_in_table, given_answers
+from gatewise.data.signal.signals import Signals, read_signals
+from gatewise.data.table import columns
+from gatewise.data.table.cells import BLOCK_ROWS
+from gatewise.data.table.offsets import large_offset, short_numbers
+from gatewise.data.table.table import Table
 from gatewise.errors import InputError
-from gatewise.runtime.model import Model
+from gatewise.runtime.model import Model, UnsupportedError
 from gatewise.tasks import signal_network
 from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.layers import locked_dropout, recurrent, within
-from gatewise.tasks.objective import Loss, Network, Objective, epochs_for, in_batches
+from gatewise.tasks.objective import MAX_BATCH_STEPS, Loss, Network, Objective, epochs_for, in_batches
 from gatewise.tasks.scores import regression_scores
 from gatewise.tasks.settings import RegressorSettings
 from gatewise.tasks.signal_network import PoolingNetwork, Scaling, SignalBatch, SignalExamples
@@ -31,6 +33,8 @@ log = logging.getLogger("gatewise")
 _USUAL_WINDOW = 96
 # Series up to this long are learnt whole, so that the network can count from their start.
 _LONGEST_WHOLE = 512
+# In deviations. Beyond it, float32 has fewer than ten values to a deviation.
+_MOST_STREAMED_OFFSET = 2**20
 
 
 def _squared_errors(predicted: Tensor, answers: Tensor, scaling: Scaling) -> Loss:
@@ -67,7 +71,17 @@ class _Steps(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         x = self.scaling(frames)
-        states = locked_dropout(self.recurrent(x)[0], self.noise, self.training)
+        return self._answers(x, locked_dropout(self.recurrent(x)[0], self.noise, self.training))
+
+    def in_blocks(self, frames: np.ndarray) -> Iterator[np.ndarray]:
+        """The answers for one long sequence, whose states would not fit in memory all at once."""
+        state = None
+        for start in range(0, len(frames), MAX_BATCH_STEPS):
+            x = self.scaling(torch.as_tensor(frames[start : start + MAX_BATCH_STEPS, None])).nan_to_num()
+            states, state = self.recurrent(x, state)
+            yield self._answers(x, states)[:, 0].numpy(force=True)
+
+    def _answers(self, x: Tensor, states: Tensor) -> Tensor:
         rest = (self.output(states) + self.correction(x)) * self.residuals.deviation
         return functional.linear(x, self.slopes) + rest + self.residuals.mean  # type: ignore[arg-type]
 
@@ -100,6 +114,20 @@ class StepRegressor(Network):
         return _squared_errors(self(batch), batch.answers, self.steps.residuals)
 
 
+class _InOwnUnits(nn.Module):
+    """Takes the large offsets off the inputs, and puts those of the answers back."""
+
+    def __init__(self, steps: _Steps, inputs: list[float], answers: list[float]) -> None:
+        super().__init__()
+        self.steps = steps
+        self.inputs, self.answers = (
+            nn.Buffer(steps.residuals.mean.new_tensor(own)) for own in (inputs, answers)
+        )
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.steps(frames - self.inputs) + self.answers
+
+
 class _Rows(NamedTuple):
     signals: Signals
     #: (sequences, K), or (steps, K) in the order of the frames.
@@ -118,11 +146,27 @@ class Regressor(Estimator):
 
     def causal_network(self) -> Model:
         """Frames hold the inputs in the order of training; outputs are in the answers' own units."""
-        return (
-            to_model(self.network.steps, self.schema["layout"]["channels"])
-            if self.schema["per_step"]
-            else super().causal_network()
+        if not self.schema["per_step"]:
+            return super().causal_network()
+        steps, layout = self.network.steps, self.schema["layout"]
+        offsets = layout.get("offsets", [0.0] * layout["channels"]), self._offsets.tolist()
+        if not np.concatenate(offsets).any():
+            return to_model(steps, layout["channels"])
+        explained = steps.slopes.norm(dim=1)
+        deviations = torch.cat([steps.scaling.deviation, steps.residuals.deviation + explained]).numpy(
+            force=True
         )
+        if (np.abs(np.concatenate(offsets)) > _MOST_STREAMED_OFFSET * deviations).any():
+            raise UnsupportedError(
+                "a stream's float32 cannot hold this Regressor's inputs or answers, which vary little around "
+                "a large number; subtract that number before training"
+            )
+        return to_model(_InOwnUnits(steps, *offsets), layout["channels"])
+
+    @property
+    def _offsets(self) -> np.ndarray:
+        """The network's answers lack these."""
+        return np.array(self.schema.get("offsets", [0.0] * self.schema["outputs"]))
 
     def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> Objective:
         rows = self._read_answered(data, targets, self.settings)
@@ -131,13 +175,10 @@ class Regressor(Estimator):
             "layout": signals.layout,
             "targets": names,
             "outputs": rows.answers.shape[1],
+            "offsets": list(map(large_offset, rows.answers.T)),
             "per_step": rows.are_steps,
         }
-        log.info(
-            "%s sequences, with answers for each %s",
-            f"{len(signals.frames):,}",
-            "step" if rows.are_steps else "one",
-        )
+        log.info("learning an answer for each %s", "step" if rows.are_steps else "sequence")
         prepare = self._step_objective if rows.are_steps else self._sequence_objective
         training, validation = prepare(self._as_examples(rows), valid is not None, rng)
         if valid is not None:
@@ -193,7 +234,7 @@ class Regressor(Estimator):
                 )
             ]
 
-        signals = read_signals(data, chosen, self.schema.get("layout", {}), find_targets)
+        signals = read_signals(data, self._reading(chosen), self.schema.get("layout", {}), find_targets)
         if given is None:
             answers, are_steps = answers_in_table(signals, self.schema.get("per_step"))
         else:
@@ -212,8 +253,8 @@ class Regressor(Estimator):
 
     def _as_examples(self, rows: _Rows) -> Any:
         if rows.are_steps:
-            return StepExamples.whole(rows.signals.frames, rows.answers)
-        return SignalExamples(rows.signals.frames, rows.answers.astype(np.float32))
+            return StepExamples.whole(rows.signals.frames, rows.answers - self._offsets)
+        return SignalExamples(rows.signals.frames, (rows.answers - self._offsets).astype(np.float32))
 
     def _examples(self, data: Any, targets: Any, chosen: Any) -> Any:
         return self._as_examples(self._read_answered(data, targets, chosen))
@@ -234,12 +275,20 @@ class Regressor(Estimator):
         """(sequences, K), or (steps, K) in the order of the frames."""
         frames, are_steps = signals.frames, self.schema["per_step"]
         result = np.zeros((len(frames.values) if are_steps else len(frames), self.schema["outputs"]))
-        for rows, batch in in_batches(self._as_examples(_Rows(signals, result, are_steps))):
+        if not are_steps:
+            for rows, batch in in_batches(SignalExamples(frames, result)):
+                result[rows] = self.network(batch).numpy(force=True)
+            return result + self._offsets
+        is_long = frames.lengths > MAX_BATCH_STEPS
+        for start, length in zip(frames.starts[is_long], frames.lengths[is_long], strict=True):
+            for numbers in self.network.steps.in_blocks(frames.values[start : start + length]):
+                result[start : start + len(numbers)] = numbers
+                start += len(numbers)
+        short = np.flatnonzero(~is_long)
+        for rows, batch in in_batches(StepExamples.whole(frames, result).take(short)):
             numbers = self.network(batch).numpy(force=True)
-            if are_steps:
-                result[frames.places(rows)] = frames.take(rows).unpadded(numbers)
-            else:
-                result[rows] = numbers
+            result[frames.places(short[rows])] = frames.take(short[rows]).unpadded(numbers)
+        result += self._offsets
         return result
 
     def _scores(self, data: Any, targets: Any, chosen: Any) -> dict[str, float]:
@@ -248,10 +297,11 @@ class Regressor(Estimator):
 
     def _predicted(self, data: Any, chosen: Any) -> tuple[Signals, np.ndarray]:
         """For a long table, the steps are in the order of its rows."""
-        signals = read_signals(data, chosen, self.schema["layout"], lambda *_: [])
+        signals = read_signals(data, self._reading(chosen), self.schema["layout"])
         numbers = self._numbers(signals)
-        is_sorted = self.schema["per_step"] and signals.is_long
-        return signals, numbers[np.argsort(signals.rows.values)] if is_sorted else numbers
+        if self.schema["per_step"] and signals.is_long:
+            numbers[signals.rows.values] = numbers.copy()
+        return signals, numbers
 
     def _predictions(self, data: Any, chosen: Any) -> Any:
         signals, numbers = self._predicted(data, chosen)
@@ -260,13 +310,17 @@ class Regressor(Estimator):
             return Ragged(numbers, signals.frames.lengths).split()
         return numbers
 
-    def _table(self, data: Any, chosen: Any) -> Table:
+    def _tables(self, data: Any, chosen: Any) -> Iterator[Table]:
         signals, numbers = self._predicted(data, chosen)
         table = signals.table if self.schema["per_step"] else signals.per_sequence()
-        if self.schema["per_step"] and not signals.is_long:
-            table = table.part(signals.frames.rows.tolist(), [0]).with_columns(
-                {"step": signals.frames.steps.tolist()}
-            )
         names = [f"prediction_{name}" for name in self.schema["targets"] or range(numbers.shape[1])]
-        added = zip(names if len(names) > 1 else ["prediction"], numbers.T, strict=True)
-        return table.with_columns({name: short_numbers(column) for name, column in added})
+        names, starts = names if len(names) > 1 else ["prediction"], signals.frames.starts
+        for start in range(0, len(numbers), BLOCK_ROWS):
+            own = numbers[start : start + BLOCK_ROWS]
+            if self.schema["per_step"] and not signals.is_long:
+                steps = start + np.arange(len(own))
+                rows = np.searchsorted(starts, steps, "right") - 1
+                block = table.select([0]).take(rows).with_columns({"step": steps - starts[rows]})
+            else:
+                block = table.rows(start, start + len(own))
+            yield block.with_columns(dict(zip(names, map(short_numbers, own.T, self._offsets), strict=True)))

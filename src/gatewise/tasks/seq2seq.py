@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -12,11 +13,11 @@ import numpy as np
 import torch
 from sacrebleu.metrics import BLEU
 
-from gatewise.data.pairs import Pairs, read_pairs, suited_unit
 from gatewise.data.ragged import Ragged
 from gatewise.data.splitting import hold_out
-from gatewise.data.table import Table, listing
-from gatewise.data.tokens import END, UNKNOWN, Vocabulary, learn_vocabulary, split_tokens, vocabulary_of
+from gatewise.data.table.table import Table
+from gatewise.data.text.pairs import Pairs, read_pairs, suited_unit
+from gatewise.data.text.tokens import END, UNKNOWN, Vocabulary, learn_vocabulary, split_tokens, vocabulary_of
 from gatewise.errors import InputError
 from gatewise.tasks.attention import AttentionNetwork, PairBatch, beam_search
 from gatewise.tasks.declared_sizes import check_within
@@ -74,7 +75,7 @@ class Seq2Seq(Estimator):
 
     def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> Objective:
         settings = self.settings
-        pairs = read_pairs(data, targets, settings, {})
+        pairs = read_pairs(data, targets, self._reading(settings), {})
         if not any(pairs.targets):
             raise InputError(f"every target in {pairs.table.source} is empty")
         unit = settings.unit or suited_unit(pairs.targets)
@@ -89,10 +90,7 @@ class Seq2Seq(Estimator):
             self.schema["source"] = learnt | {"any_case": True}
         examples = self._encoded(pairs)
         count = len(examples.lengths)
-        source, target = listing(pairs.layout["source"] or ["source"], 3), pairs.layout["target"] or "target"
-        log.info(
-            "%s pairs, from %s (%s) to %r (%s)", f"{count:,}", source, source_unit or "vector", target, unit
-        )
+        log.info("%s pairs, from %ss to %ss", f"{count:,}", source_unit or "vector", unit)
         self.schema["longest"] = int(examples.targets.lengths.max())
         held = hold_out(examples.groups.tolist(), None, rng, most=_MOST_HELD_OUT) & (valid is None)
         is_large = len(examples.targets.values) >= 200_000
@@ -131,7 +129,7 @@ class Seq2Seq(Estimator):
         )
 
     def _read(self, data: Any, targets: Any, chosen: Any, answered: bool = True) -> Pairs:
-        return read_pairs(data, targets, chosen, self.schema["layout"], answered)
+        return read_pairs(data, targets, self._reading(chosen), self.schema["layout"], answered)
 
     def _encoded(self, pairs: Pairs) -> PairExamples:
         count = len(pairs.table)
@@ -140,12 +138,6 @@ class Seq2Seq(Estimator):
             sources = Ragged(pairs.sources, np.ones(count, np.int64))
         else:
             sources = _closed(self.source_vocabulary.encode(pairs.sources), pairs.table)
-            if self.history.epochs and len(unknown := sources.rows[sources.values == UNKNOWN]):
-                log.warning(
-                    "%s: a token is not in the vocabulary (%d in all)",
-                    pairs.table.where(unknown[0]),
-                    len(unknown),
-                )
         numbers: dict[Any, int] = {}
         return PairExamples(
             sources,
@@ -154,7 +146,20 @@ class Seq2Seq(Estimator):
         )
 
     def _examples(self, data: Any, targets: Any, chosen: Any) -> PairExamples:
-        return self._encoded(self._read(data, targets, chosen))
+        pairs = self._read(data, targets, chosen)
+        return next(self._with_warning([pairs]))[1]
+
+    def _with_warning(self, blocks: Iterable[Pairs]) -> Iterator[tuple[Pairs, PairExamples]]:
+        """Each with its examples. The first token that the model does not know is reported."""
+        is_due = bool(self.history.epochs) and not self.schema["layout"]["features"]
+        for pairs in blocks:
+            sources = (examples := self._encoded(pairs)).sources
+            if is_due and len(unknown := sources.rows[sources.values == UNKNOWN]):
+                place, is_due = pairs.table.where(unknown[0]), False
+                log.warning(
+                    "%s: a token is not in the vocabulary; all such are read as one unknown token", place
+                )
+            yield pairs, examples
 
     def _search(self, examples: PairExamples, beams: int) -> tuple[list[str], np.ndarray]:
         """An output and its log-probability for each row. Each distinct source is decoded once."""
@@ -191,8 +196,8 @@ class Seq2Seq(Estimator):
         }
 
     def _scores(self, data: Any, targets: Any, chosen: Any) -> dict[str, float]:
-        pairs = self._read(data, targets, chosen)
-        outputs, references = self._compared(self._encoded(pairs), pairs.targets, chosen.beam)
+        ((pairs, examples),) = self._with_warning([self._read(data, targets, chosen)])
+        outputs, references = self._compared(examples, pairs.targets, chosen.beam)
         unit = self.target_vocabulary.unit
         tokens = [[split_tokens(text, unit) for text in own] for own in references]
         bleu = BLEU(tokenize="char" if unit == "char" else "13a", force=True)
@@ -203,12 +208,15 @@ class Seq2Seq(Estimator):
         }
 
     def _predictions(self, data: Any, chosen: Any) -> list[str]:
-        return self._search(self._encoded(self._read(data, None, chosen, answered=False)), chosen.beam)[0]
+        return [text for _, texts, _ in self._searched(data, chosen) for text in texts]
 
-    def _table(self, data: Any, chosen: Any) -> Table:
-        pairs = self._read(data, None, chosen, answered=False)
-        texts, scores = self._search(self._encoded(pairs), chosen.beam)
-        return pairs.table.with_columns({"prediction": texts, "log_probability": scores.round(4).tolist()})
+    def _tables(self, data: Any, chosen: Any) -> Iterator[Table]:
+        for table, texts, scores in self._searched(data, chosen):
+            yield table.with_columns({"prediction": texts, "log_probability": scores.round(4)})
+
+    def _searched(self, data: Any, chosen: Any) -> Iterator[tuple[Table, list[str], np.ndarray]]:
+        for pairs, examples in self._with_warning(self._read(data, None, chosen, answered=False).blocks()):
+            yield pairs.table, *self._search(examples, chosen.beam)
 
 
 def _sequence_error(outputs: list[str], references: list[list[str]]) -> float:

@@ -12,6 +12,7 @@ from gatewise.errors import InputError
 UNITS = ("word", "char", "subword")
 #: Column names: a list, or one text with commas between them.
 Columns = str | Sequence[str] | None
+_OTHER_SPELLINGS = {".": "point", ",": "comma", True: "yes", False: "no"}
 
 
 class Option(NamedTuple):
@@ -26,12 +27,18 @@ class Option(NamedTuple):
     transient: bool = False
     #: Whether a trained model takes it too, in `predict` and `evaluate`.
     per_call: bool = False
+    #: Whether it says how to read the data. Its value from training serves only where the data is silent.
+    reads: bool = False
 
     def checked(self, name: str, value: Any) -> Any:
         """The value in Python's own types, which can be saved as JSON."""
         value = value.item() if hasattr(value, "item") and self.kind is not list else value
         if self.kind is list:
             return [str(each) for each in ([value] if isinstance(value, str | int) else value)]
+        if isinstance(value, list | tuple) and name == "time":
+            value = ",".join(map(str, value))
+        if self.choices and isinstance(value, str | bool):
+            value = _OTHER_SPELLINGS.get(value, value)
         if self.choices and value not in self.choices:
             raise InputError(f"{name} must be one of {', '.join(self.choices)}, not {value!r}")
         if self.within is None:
@@ -45,7 +52,13 @@ class Option(NamedTuple):
 
 
 def _column(help: str, kind: type = str, unset: str = "found by its name or contents") -> Option:
-    return Option(help, kind, "COLUMNS" if kind is list else "COLUMN", unset, per_call=True)
+    return Option(help, kind, "COLUMNS" if kind is list else "COLUMN", unset, per_call=True, reads=True)
+
+
+def _reading(
+    help: str, choices: str = "", metavar: str | None = None, unset: str = "as the data shows"
+) -> Option:
+    return Option(help, str, metavar, unset, None, tuple(choices.split()), per_call=True, reads=True)
 
 
 def _covariates(help: str) -> Option:
@@ -75,11 +88,32 @@ OPTIONS = {
     "audio": _column("The column of paths to sound files."),
     "source": _column("The column of input texts, or the columns of a feature vector.", list),
     "id": _column("The column that names each row's sequence, in a long table."),
-    "time": _column("The column of dates or step numbers."),
+    "time": _column("The column of dates or step numbers, or several such as year,month,day."),
     "features": _column("The input columns.", list, "every other column of numbers"),
     "static": _covariates("Covariates that are constant within a series."),
     "future": _covariates("Covariates whose future is known."),
     "past": _covariates("Covariates known only up to the forecast's start."),
+    "encoding": _reading("Of a text file, such as cp1256.", metavar="NAME"),
+    "sheet": _reading("The sheet of a workbook.", metavar="NAME", unset="the one with a table"),
+    "header": _reading("Whether the first row names the columns.", "yes no"),
+    "decimal": _reading("The decimal mark.", "point comma"),
+    "time_format": _reading(
+        "A pattern such as %d/%m/%Y, or day-first, month-first, year-first, year-month, month-year, "
+        "year-quarter, year-week, excel, unix or number.",
+        metavar="FORMAT",
+    ),
+    "letter_case": _reading("Whether labels or ids such as CM and Cm stay apart.", "keep ignore"),
+    "repeats": _reading("What to take of rows that have the same time.", "mean sum last keep", unset="stop"),
+    "absent": _reading("What a step without a row means.", "zero unknown", unset="unknown, if there are few"),
+    "max_gap": Option(
+        "The most steps in a row at which an input may be missing.",
+        int,
+        "STEPS",
+        "20, or three of the input's own intervals",
+        (0, 100_000_000),
+        per_call=True,
+        reads=True,
+    ),
     "vectors": Option(
         "Word vectors in GloVe, word2vec or fastText text form.", str, "FILE", "none", transient=True
     ),
@@ -117,6 +151,9 @@ class Settings:
     precision: str | None = None
     max_time: float | None = None
     device: str = "cpu"
+    encoding: str | None = None
+    sheet: str | None = None
+    header: str | None = None
 
     def __post_init__(self) -> None:
         from gatewise.cells import CELLS
@@ -141,15 +178,14 @@ class Settings:
         return replace(self, **{name: v for name, v in defaults.items() if getattr(self, name) is None})
 
     def for_call(self, options: Mapping[str, Any]) -> Self:
-        """For one call of a trained model. Its columns are only those that `options` name."""
+        """For one call of a trained model. It reads the data only as `options` say."""
         declared, asked = {each.name: option_of(each) for each in fields(self)}, self.changed(options)
         for name, option in declared.items():
             if not option.per_call and getattr(asked, name) != getattr(self, name):
                 taker = "load or fit" if name == "device" else "fit"
                 raise InputError(f"{name} cannot change once the model is trained; give it to {taker}")
-        columns = [name for name, option in declared.items() if option.metavar in ("COLUMN", "COLUMNS")]
-        unnamed: dict[str, Any] = dict.fromkeys(columns)
-        return replace(self, **unnamed).changed(options)
+        unset: dict[str, Any] = {name: None for name, option in declared.items() if option.reads}
+        return replace(self, **unset).changed(options)
 
     def lasting(self) -> dict[str, Any]:
         """What a model file keeps, as JSON."""
@@ -158,10 +194,21 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SignalSettings(Settings):
-    audio: str | None = None
+class LongTableSettings(Settings):
+    """What the tasks take that read a row for each step."""
+
     id: str | None = None
     time: str | None = None
+    time_format: str | None = None
+    decimal: str | None = None
+    letter_case: str | None = None
+    repeats: str | None = None
+    max_gap: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SignalSettings(LongTableSettings):
+    audio: str | None = None
     features: Columns = None
 
 
@@ -190,6 +237,9 @@ class TaggerSettings(Settings):
         default=None,
         metadata={"option": _column("The column of tags, by name or number.", unset="upos, or the last")},
     )
+    text: str | None = field(
+        default=None, metadata={"option": _column("The column of tokens, by name or number.")}
+    )
     vectors: Any = None
 
 
@@ -204,7 +254,7 @@ class LanguageModelSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ForecasterSettings(Settings):
+class ForecasterSettings(LongTableSettings):
     hidden_size: int = 64
     layers: int = 2
     dropout: float = 0.45
@@ -212,8 +262,10 @@ class ForecasterSettings(Settings):
     horizon: int | None = None
     season: int | None = None
     target: str | None = None
-    id: str | None = None
-    time: str | None = None
+    repeats: str | None = field(
+        default=None, metadata={"option": OPTIONS["repeats"]._replace(choices=("mean", "sum", "last"))}
+    )
+    absent: str | None = None
     static: Columns = None
     future: Columns = None
     past: Columns = None
@@ -225,6 +277,7 @@ class ForecasterSettings(Settings):
 class Seq2SeqSettings(Settings):
     dropout: float = 0.2
     source: Columns = None
+    decimal: str | None = None
     target: str | None = None
     unit: str | None = None
     source_unit: str | None = None

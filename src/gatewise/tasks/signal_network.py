@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gatewise.data.audio import check_model_rate
 from gatewise.data.ragged import Ragged
+from gatewise.data.signal.audio import check_model_rate
 from gatewise.tasks.layers import dropout, locked_dropout, maximum_over_time, recurrent, within
 from gatewise.tasks.objective import Loss, Network, epochs_for
 

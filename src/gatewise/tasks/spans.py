@@ -1,4 +1,4 @@
-"""Span tags (BIO, IOB1, BIOES and BILOU): which may follow which, the best valid sequence, and entity F1."""
+"""Span tags (BIO, IOB1, BIOES, BILOU, BMES): which may follow which, the best valid sequence, entity F1."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-_SPAN_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
-_SAME_AS = {"L": "E", "U": "S"}
+_SPAN_TAG = re.compile(r"([BIESLUMW])(?:[-_](.+))?")
+_SAME_AS = {"L": "E", "U": "S", "M": "I", "W": "S"}
 
 
 @lru_cache(maxsize=4096)
@@ -22,6 +22,9 @@ def find_scheme(sentences: Sequence[Sequence[str]]) -> str | None:
     tags = {tag for sentence in sentences for tag in sentence} - {"O"}
     marks = {_parts(tag)[0] for tag in tags}
     if "O" in marks or not marks & {"B", "I"}:
+        return None
+    # Letters such as B and M, or S, M and L, may be plain classes.
+    if any(tag[0] in "MW" for tag in tags) and not (marks >= {"B", "E"}):
         return None
     if "E" in marks:
         return "BIOES" if "B" in marks else "IOE"

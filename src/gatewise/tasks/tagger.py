@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -13,13 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gatewise.data.conll import Sentences, is_in_lines, read_sentences
-from gatewise.data.labels import MAX_CLASSES
 from gatewise.data.ragged import Ragged, renumbered
 from gatewise.data.splitting import hold_out
-from gatewise.data.table import Table, listing
-from gatewise.data.tokens import Vocabulary, learn_vocabulary
-from gatewise.data.words import normalised
+from gatewise.data.table.labels import MAX_CLASSES
+from gatewise.data.table.table import Table, listing
+from gatewise.data.text.sentences import Sentences
+from gatewise.data.text.tagging import is_in_lines, read_sentences
+from gatewise.data.text.tokens import Vocabulary, learn_vocabulary
+from gatewise.data.text.words import normalised
 from gatewise.errors import InputError
 from gatewise.outputs import StrPath
 from gatewise.tasks import spans
@@ -159,13 +161,12 @@ class Tagger(Estimator):
     def tags(self) -> list[str]:
         return self.schema.get("tags", [])
 
-    def predict_bytes(self, data: Any, output: StrPath | None = None, **options: Any) -> bytes:
+    def _chunks(self, data: Any, output: StrPath | None, chosen: Any) -> Iterator[bytes]:
         """A file with a token on each line comes back in its own form, unless `output` names a table's."""
         if not is_in_lines(data if output is None else output):
-            return super().predict_bytes(data, output, **options)
-        with self._using(data, options) as chosen:
-            sentences = self._read(data, None, chosen, tagged=False)
-            return sentences.retagged(self._best_tags(self._encoded(sentences))).encode(errors="replace")
+            return super()._chunks(data, output, chosen)
+        sentences = self._read(data, None, chosen, tagged=False)
+        return (text.encode(errors="replace") for text in sentences.retagged(self._tagged(sentences)))
 
     def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> Objective:
         settings = self.settings
@@ -176,7 +177,7 @@ class Tagger(Estimator):
                 f"{sentences.table.source} has the tags {listing(tags)}; "
                 f"training needs from 2 to {MAX_CLASSES:,}"
             )
-        log.info("%s sentences, %d tags: %s", f"{len(sentences.lengths):,}", len(tags), listing(tags))
+        log.info("%d tags: %s", len(tags), listing(tags))
         token_lists = sentences.grouped(sentences.tokens)
         held = hold_out(map(tuple, token_lists), None, rng, most=max(50, len(token_lists) // 20)) & (
             valid is None
@@ -222,7 +223,7 @@ class Tagger(Estimator):
         return {feature: row for row, feature in enumerate(self.schema["features"], 1)}
 
     def _read(self, data: Any, tags: Any, chosen: Any, tagged: bool = True) -> Sentences:
-        return read_sentences(data, tags, chosen.target or self.settings.target, tagged)
+        return read_sentences(data, tags, self._reading(chosen), tagged, set(self.tags))
 
     def _encoded(self, sentences: Sentences) -> TagExamples:
         spellings = {"": 0}
@@ -244,7 +245,7 @@ class Tagger(Estimator):
                 "%s: the model never saw the tag %r; such tokens (%d) count as wrong", place, tag, len(unseen)
             )
         letters = Vocabulary(self.schema["letters"]).encode(shortened)
-        return TagExamples(Ragged(words, np.array(sentences.lengths, np.int64)), tags, letters, rows)
+        return TagExamples(Ragged(words, sentences.lengths), tags, letters, rows)
 
     def _examples(self, data: Any, targets: Any, chosen: Any) -> TagExamples:
         return self._encoded(self._read(data, targets, chosen))
@@ -286,11 +287,14 @@ class Tagger(Estimator):
 
     def _predictions(self, data: Any, chosen: Any) -> list[list[str]]:
         sentences = self._read(data, None, chosen, tagged=False)
-        return sentences.grouped(self._best_tags(self._encoded(sentences)))
+        return [own for block, tags in self._tagged(sentences) for own in block.grouped(tags)]
 
-    def _table(self, data: Any, chosen: Any) -> Table:
-        sentences = self._read(data, None, chosen, tagged=False)
-        return sentences.table.with_columns({"prediction": self._best_tags(self._encoded(sentences))})
+    def _tables(self, data: Any, chosen: Any) -> Iterator[Table]:
+        for block, tags in self._tagged(self._read(data, None, chosen, tagged=False)):
+            yield block.table.with_columns({"prediction": tags})
+
+    def _tagged(self, sentences: Sentences) -> Iterator[tuple[Sentences, list[str]]]:
+        return ((block, self._best_tags(self._encoded(block))) for block in sentences.blocks())
 
 
 def _features(spelling: str, key: str) -> list[str]:

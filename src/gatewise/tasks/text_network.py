@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gatewise.data.features import FeaturedTexts
-from gatewise.data.lexicon import EVIDENCE_SOURCES, Lexicon
 from gatewise.data.ragged import Ragged
+from gatewise.data.text.features import FeaturedTexts
+from gatewise.data.text.lexicon import EVIDENCE_SOURCES, Lexicon
 from gatewise.tasks.bags import sum_bags
 from gatewise.tasks.layers import dropout_mask, maximum_over_time, recurrent
 from gatewise.tasks.objective import Loss, Network

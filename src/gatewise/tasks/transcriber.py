@@ -1,6 +1,7 @@
 """`gatewise.Transcriber`: sound to text with connectionist temporal classification (Graves et al. 2006)."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,14 +13,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gatewise.capture.torch.modules import to_model
-from gatewise.data import columns
-from gatewise.data.audio import FRAMES_A_SECOND, MELS
 from gatewise.data.ragged import Ragged
-from gatewise.data.signals import Signals, read_signals
+from gatewise.data.signal.audio import FRAMES_A_SECOND, MELS
+from gatewise.data.signal.signals import Signals, read_signals
 from gatewise.data.splitting import hold_out
-from gatewise.data.table import Table
-from gatewise.data.texts import texts_of
-from gatewise.data.tokens import END, Vocabulary, count_tokens, learn_vocabulary, vocabulary_of
+from gatewise.data.table import columns
+from gatewise.data.table.table import Table
+from gatewise.data.text.texts import texts_of
+from gatewise.data.text.tokens import END, Vocabulary, count_tokens, learn_vocabulary, vocabulary_of
 from gatewise.errors import InputError
 from gatewise.runtime.model import Model, UnsupportedError
 from gatewise.tasks.estimator import Estimator
@@ -180,14 +181,16 @@ class Transcriber(Estimator):
                 )
             ]
 
-        signals = read_signals(data, chosen, self.schema.get("layout", {}), find_transcripts)
+        signals = read_signals(
+            data, self._reading(chosen), self.schema.get("layout", {}), find_transcripts, "transcript"
+        )
         if not signals.layout.get("rate"):
             raise InputError("a Transcriber takes sound: paths to files, or (samples, rate) for each")
         if given is None:
             texts = texts_of(signals.table, signals.targets[0])
         else:
             texts = texts_of(Table.from_columns({"sounds": signals.table.positions, "transcripts": given}), 1)
-        return signals, [" ".join(normalize("NFC", text).split()) for text in texts]
+        return signals, [" ".join(normalize("NFC", text).split()) for text in texts.to_list()]
 
     def _examples(self, data: Any, targets: Any, chosen: Any) -> SpeechExamples:
         signals, texts = self._read_transcribed(data, targets, chosen)
@@ -212,11 +215,11 @@ class Transcriber(Estimator):
         return _error_rates(texts, self._transcripts(signals.frames))
 
     def _predictions(self, data: Any, chosen: Any) -> list[str]:
-        return self._transcripts(read_signals(data, chosen, self.schema["layout"], lambda *_: []).frames)
+        return self._transcripts(read_signals(data, self._reading(chosen), self.schema["layout"]).frames)
 
-    def _table(self, data: Any, chosen: Any) -> Table:
-        signals = read_signals(data, chosen, self.schema["layout"], lambda *_: [])
-        return signals.table.with_columns({"prediction": self._transcripts(signals.frames)})
+    def _tables(self, data: Any, chosen: Any) -> Iterator[Table]:
+        signals = read_signals(data, self._reading(chosen), self.schema["layout"])
+        yield signals.table.with_columns({"prediction": self._transcripts(signals.frames)})
 
 
 def _error_rates(truth: list[str], outputs: list[str]) -> dict[str, float]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gatewise.data.audio import MELS, Framer, check_model_rate
-from gatewise.data.tokens import END, UNKNOWN, Vocabulary, vocabulary_of
+from gatewise.data.signal.audio import MELS, Framer, check_model_rate
+from gatewise.data.text.tokens import END, UNKNOWN, Vocabulary, vocabulary_of
 from gatewise.outputs import StrPath
 from gatewise.runtime.model import Model
 from gatewise.runtime.modelfile import ModelFile, interpreting

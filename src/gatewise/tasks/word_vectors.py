@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gatewise.data.vectors import read_vectors
+from gatewise.data.text.vectors import read_vectors
 
 
 class WordVectors(nn.Module):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gatewise.data.reading import is_path
+from gatewise.data.io.files import is_path
 from gatewise.report.assembly import Example, checked_rows, report_page, sample_rows
 from gatewise.report.page import Page, numbers
 from gatewise.report.readings import Reading, quiet_view, recording, recurrent_layers

@@ -9,7 +9,7 @@ from torch import Tensor
 from gatewise.data.ragged import Ragged
 from gatewise.report.findings import Finding
 from gatewise.report.page import numbers
-from gatewise.report.tasks.view import Picture, TaskView, series_picture, table_picture
+from gatewise.report.tasks.view import SERIES_DIGITS, Picture, TaskView, series_picture, table_picture
 from gatewise.report.text import shortened
 from gatewise.tasks.forecast_scores import MEDIAN
 
@@ -22,8 +22,8 @@ def _scatter_picture(name: str, actual: np.ndarray, predicted: np.ndarray) -> Pi
     return {
         "kind": "scatter",
         "title": f"Predicted against actual: {shortened(name, 60)}",
-        "actual": numbers(actual[shown], 8),
-        "predicted": numbers(predicted[shown], 8),
+        "actual": numbers(actual[shown], SERIES_DIGITS),
+        "predicted": numbers(predicted[shown], SERIES_DIGITS),
     }
 
 
@@ -88,8 +88,7 @@ class ForecasterView(TaskView):
         windows: int | None = None,
     ) -> None:
         super().__init__(model, data, targets, chosen)
-        before = None if history is None else model._read(history, chosen)
-        held = self.examples = model._held_out(model._read(data, chosen), before, windows, warn=False)
+        held = self.examples = model._backtest(data, history, windows, chosen, warn=False)
         self.actual, self.quantiles = held.truth(), model._summary(held, chosen.samples)[:-1]
         errors = np.ma.masked_invalid(np.abs(self.actual - self.quantiles[MEDIAN])).mean(0).filled(np.nan)
         self.badness = errors / held.scale(held.rows, held.origins)[1]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from gatewise.data.labels import class_numbers
 from gatewise.data.ragged import Ragged
-from gatewise.data.table import listing
-from gatewise.data.words import split_words
+from gatewise.data.table.labels import class_numbers
+from gatewise.data.table.table import listing
+from gatewise.data.text.words import split_words
 from gatewise.report.findings import Finding
 from gatewise.report.tasks.view import Picture, TaskView, log_odds, table_picture
 from gatewise.report.text import isolated, shortened, shown_tokens

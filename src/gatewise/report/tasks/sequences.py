@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gatewise.data.ragged import Ragged
-from gatewise.data.tokens import END
+from gatewise.data.text.tokens import END
 from gatewise.report.page import numbers
 from gatewise.report.tasks.view import Picture, TaskView, log_odds, table_picture
 from gatewise.report.text import isolated, shown_tokens

@@ -16,6 +16,8 @@ from gatewise.report.text import direction, shortened
 
 Picture = dict[str, Any]
 WORST_ROWS = 8
+#: Amounts may vary only in their tenth digit.
+SERIES_DIGITS = 12
 
 
 class TaskView:
@@ -100,8 +102,7 @@ def series_picture(
 ) -> Picture:
     """`actual` begins at the step `start`, and `predicted` ends where it does."""
     steps = list(range(start, start + len(actual)))
-    # A series may vary only in its sixth digit.
-    digits = 8
+    digits = SERIES_DIGITS
     return {
         "kind": "series",
         "title": shortened(title, 100),

@@ -1,0 +1,1 @@
+"""File formats and Python's containers, to and from a `Table`."""

@@ -1,0 +1,1 @@
+"""A table of columns, and what its cells mean: roles, labels, ids, numbers and times."""

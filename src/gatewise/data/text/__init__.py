@@ -1,0 +1,1 @@
+"""Texts, tagged sentences and pairs, and their tokens and features."""
