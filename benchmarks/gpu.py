@@ -28,7 +28,8 @@ from benchmarks.speed.cells import TORCH, retyped_lstm
 from benchmarks.speed.timing import check, race, table
 from gatewise import cells, nn
 from gatewise.backends.triton import kernel, program
-from gatewise.graph.schedule import Phase
+from gatewise.graph.passes.lowering import lower
+from gatewise.graph.planning.schedule import Phase
 from gatewise.nn._execution.options import step_for
 
 DEVICE = "cpu" if kernel.is_interpreted() else "cuda"
@@ -238,7 +239,7 @@ def check_and_time(names, tiny):
 def kernels_of(case):
     """Those for inference and for training, without running them."""
     features = tuple(name for name in case.features if name in ("resets", "recurrent_dropout", "zoneout"))
-    step = step_for(case.layer(None).traced_layers()[0], features).folded[0]
+    step = lower(step_for(case.layer(None).traced_layers()[0], features)).step
     wanted = tuple(node for node in step.inputs + step.parameters if node.op in ("input", "parameter"))
     programs = [program.forward_program(step, case.precision, saving) for saving in (False, True)]
     programs.append(program.backward_program(step, case.precision, wanted))

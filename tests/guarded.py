@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from gatewise.backends.cpu.runtime import pool, threads
-from gatewise.backends.cpu.sequence import kernel, partition
+from gatewise.backends.cpu.sequence import partition
 from gatewise.backends.cpu.sequence.kernel import Program
 from gatewise.nn._execution import cpu as kernels
 from gatewise.nn._execution.autograd import ReferenceLaunch
@@ -51,14 +51,16 @@ class _FencedResults(TorchFunctionMode):
 _program = cache(Program)
 
 
-def on_kernels(job, tensors, gradients, format, *, team=1, together=False, at_end=True):
-    """Results without saving, results with it, and gradients, on `team` threads however small the job."""
+def on_kernels(job, tensors, gradients, config, *, thread_count=1, together=False, at_end=True):
+    """Results without saving, results with it, and gradients, on `thread_count` threads however small the
+    job."""
     tensors, gradients = ([fenced(tensor, at_end) for tensor in some] for some in (tensors, gradients))
     changes = [
-        (kernels, "program", lambda step, *_: _program(step, format)),
-        (kernel, "KEPT_BYTES", 0),
+        (kernels, "program", lambda step, *_: _program(step, config)),
+        (pool, "KEPT_BYTES", 0),
+        (pool._scratch, "size", 0),
         (pool, "_aligned", lambda size: fenced_bytes(size, at_end=at_end)),
-        (threads, "cores", lambda: team),
+        (threads, "cores", lambda: thread_count),
         (partition, "_WORK_PER_THREAD", 1),
         (partition, "_better_together", lambda *_: together),
     ]
@@ -66,14 +68,14 @@ def on_kernels(job, tensors, gradients, format, *, team=1, together=False, at_en
         for change in changes:
             stack.enter_context(patch.object(*change))
         stack.enter_context(_FencedResults(at_end))
-        launch = CpuLaunch(job, {4: torch.float32, 8: torch.float64}[format.itemsize], team)
+        launch = CpuLaunch(job, {4: torch.float32, 8: torch.float64}[config.itemsize], thread_count)
         results, saved = launch.forward(tensors, True)
         found = launch.backward(tensors, saved, gradients, takes_gradient(job))
         return launch.forward(tensors, False)[0], results, [value for value in found if value is not None]
 
 
 def takes_gradient(job):
-    own = [node.op in ("input", "parameter") for node in job.step.inputs + job.step.parameters]
+    own = [node.op in ("input", "static", "parameter") for node in job.step.inputs + job.step.parameters]
     return [True] * len(job.step.states) + own * job.directions
 
 
@@ -83,9 +85,13 @@ def random_job(step, batch, directions, dtype):
     tensors = [torch.rand(shape) + 0.5 for shape in shapes]
     for _ in range(directions):
         for node in step.inputs:
-            values = torch.randn(*((batch.rows,) if node.op == "mask" else batch.shape), node.size)
-            tensors.append(values if node.op == "input" else (values > 0).float())
-        tensors += [torch.randn(node.shape) / (2 * node.width**0.5) for node in step.parameters]
+            values = torch.randn(
+                *((batch.rows,) if node.op in ("mask", "static") else batch.shape), node.size
+            )
+            tensors.append(values if node.op in ("input", "static") else (values > 0).float())
+        tensors += [
+            torch.randn(node.shape) / (2 * max(node.shape[-1:], default=1) ** 0.5) for node in step.parameters
+        ]
     ends = [(*batch.shape, directions * node.size) for node in step.outputs] + shapes
     gradients = [torch.randn(shape, dtype=dtype) for shape in ends]
     return Job(step, batch, directions, shapes), [tensor.to(dtype) for tensor in tensors], gradients

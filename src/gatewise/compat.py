@@ -1,14 +1,21 @@
 """Every private interface of torch that gatewise uses. Without one, a slower route takes its place."""
 
 import pkgutil
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# These two are documented by torch, though their modules' names are private.
+__all__ = ["TorchDispatchMode", "pytree"]
 
 PATHS = {
     "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
@@ -23,6 +30,11 @@ PATHS = {
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "functorch": "torch._C:_functorch",
     "FunctionBase": "torch._C:_FunctionBase",
+    "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
+    "without_transforms": "torch._C:_DisableFuncTorch",
+    "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "decompositions": "torch._decomp:decomposition_table",
+    "script_members": "torch._C:_jit_debug_module_iterators",
 }
 
 
@@ -124,3 +136,95 @@ def untraced(function: _Function) -> _Function:
         return torch.compiler.disable(function)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+class DispatchMode(TorchDispatchMode):
+    """A mode that does not load torch's compiler, which would take a second."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@contextmanager
+def plain_operators() -> Iterator[None]:
+    """Operators run on real tensors, unseen by any transform, and reach a new mode before torch splits
+    them up."""
+    with ExitStack() as stack:
+        for guard in (
+            private.without_modes,
+            private.without_transforms,
+            private.below_autograd or torch.inference_mode,
+        ):
+            if guard:
+                stack.enter_context(guard())
+        stack.enter_context(torch.autocast("cpu", enabled=False) if may_autocast() else ExitStack())
+        yield
+
+
+def decomposition(operator: Any) -> Callable[..., Any] | None:
+    """`operator` in terms of others, as torch's compiler has it."""
+    return getattr(operator, "impl_aten", None) or (private.decompositions or {}).get(operator)
+
+
+def is_mutating(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def script_attributes(module: torch.jit.ScriptModule) -> dict[str, Any]:
+    """Without the private interface, only its buffers; a state elsewhere then fails the check against the
+    source."""
+    if private.script_members is None:
+        return dict(module.named_buffers(recurse=False))
+    return dict(private.script_members(module._c)["named_attributes"])
+
+
+_interceptors = threading.local()
+_intercepting = [0, threading.Lock()]
+
+
+def _intercepted_apply(function: type, *args: Any, **keywords: Any) -> Any:
+    handle = getattr(_interceptors, "handle", None)
+    found = handle(function, args) if handle else NotImplemented
+    return plain_apply(function)(*args, **keywords) if found is NotImplemented else found
+
+
+@contextmanager
+def intercepting_functions(handle: Callable[[type, tuple], Any]) -> Iterator[None]:
+    """On this thread, `handle` runs in place of any `autograd.Function`, unless it gives NotImplemented.
+
+    torch has no hook for this. Each `apply` goes on to that of a base class, which gets one for the while.
+    """
+    base, before = torch.autograd.Function.__mro__[1], getattr(_interceptors, "handle", None)
+    if private.FunctionBase is None or base is private.FunctionBase:
+        raise RuntimeError(
+            "this version of torch is not supported: gatewise cannot follow autograd.Function in it"
+        )
+
+    def count(change: int) -> None:
+        with _intercepting[1]:  # type: ignore[attr-defined]
+            _intercepting[0] += change  # type: ignore[operator]
+            if not _intercepting[0]:
+                delattr(base, "apply")
+            elif change > 0:
+                base.apply = classmethod(_intercepted_apply)  # type: ignore[attr-defined]
+
+    count(1)
+    _interceptors.handle = handle
+    try:
+        yield
+    finally:
+        _interceptors.handle = before
+        count(-1)
+
+
+def scan_operator() -> Callable[..., Any]:
+    """What `torch.onnx.export` writes as a Scan. It is looked up late, since its module is slow to load."""
+    if (found := _find("torch._higher_order_ops.scan:scan_op")) is None:
+        raise RuntimeError("this version of torch cannot export the layer to ONNX; use gatewise.save")
+    return found
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that every update in place raises; without it, only changes of value are seen."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrizations, prune
 
 import gatewise
 from gatewise import Stream
+from gatewise.capture.torch import tracer
 
 
 class Network(nn.Module):
@@ -129,20 +130,20 @@ def test_pruned_weights_are_brought_up_to_date():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda m, x: m.rnn(x)[0].cumsum(0).sin(), "cumsum: a stream has no such operation"),
-        (lambda m, x: m.pool(m.rnn(x)[0]), "MaxPool1d pool"),
-        (lambda m, x: m.rnn(x)[0].mean(0), "mean: it mixes"),
-        (lambda m, x: m.rnn(x)[0].softmax(1), "softmax: it mixes"),
+        (lambda m, x: m.rnn(x)[0].lgamma(), "lgamma in Network: gatewise has no such operation"),
+        (lambda m, x: m.pool(m.rnn(x)[0].permute(1, 2, 0)), "MaxPool1d pool"),
+        (lambda m, x: m.rnn(x)[0].mean(0), "depends on the length"),
+        (lambda m, x: m.rnn(x)[0].softmax(1), "softmax in Network: it mixes"),
         (lambda m, x: m.rnn(x.flip(0))[0], "order"),
         (lambda m, x: m.rnn(x)[0].flip(0), "order"),
-        (lambda m, x: m.rnn(x)[0][1:] - x[:-1], "sub: it mixes"),
+        (lambda m, x: m.rnn(x)[0][1:] - x[:-1], "sub in Network: it cuts"),
         (lambda m, x: m.rnn(x)[0][0], "mixes"),
-        (lambda m, x: m.rnn(m.rnn(x)[0].transpose(0, 1))[0], "order"),
+        (lambda m, x: m.rnn(m.rnn(x)[0].transpose(0, 1))[0], "GRU rnn: it mixes"),
         (lambda m, x: m.rnn(x, m.rnn(x)[1])[0], "initial state"),
         (lambda m, x: m.same(m.rnn(x)[0].permute(1, 2, 0)), "Conv1d same: it is not causal"),
         (lambda m, x: functional.dropout(m.rnn(x)[0]), "at random"),
         (lambda m, x: m.rnn(x)[0] / x.size(0), "depends on the length"),
-        (lambda m, x: m.rnn(x[-100:])[0], "getitem: it cuts the sequence"),
+        (lambda m, x: m.rnn(x[-100:])[0], "slice in Network: it cuts the sequence"),
         (lambda m, x: m.rnn(x.split(800)[-1])[0], "it cuts the sequence"),
         (lambda m, x: x if x.sum() > 0 else -x, "control flow"),
     ],
@@ -156,8 +157,21 @@ def test_what_cannot_be_streamed_is_named(function, message):
 def test_a_hook_is_not_ignored():
     layer = nn.Linear(2, 2)
     layer.register_forward_hook(lambda module, args, y: 2 * y)
-    with pytest.raises(ValueError, match="hook"):
-        Stream(layer)
+    x = frames(3, 1, 2)
+    assert_close(stepped(Stream(layer), x), whole(layer, x))
+
+
+def test_a_refusal_lists_every_obstacle():
+    module = Network(lambda m, x: m.rnn(x.lgamma())[0].digamma() + torch.rand_like(x), rnn=nn.GRU(4, 4))
+    with pytest.raises(ValueError, match=r"(?s)lgamma.*digamma.*at random"):
+        Stream(module)
+
+
+@pytest.mark.parametrize("function", [lambda y: y.cumsum(0).sin(), lambda y: y.amax(0), lambda y: y.sum(0)])
+def test_sums_over_time_so_far(function):
+    module, x = Network(lambda m, x: function(m.rnn(x)[0]), rnn=nn.GRU(4, 4)), frames(6, 1, 4)
+    expected = [whole(module, x[:end]).reshape(-1, 1, 4)[-1] for end in range(1, 7)]
+    assert_close(stepped(Stream(module), x), np.stack(expected))
 
 
 def running_mean(m, x):
@@ -185,13 +199,13 @@ def without_memory(m, x):
 @pytest.mark.parametrize("function", [running_mean, previous_frame, leaky, without_memory])
 def test_a_module_that_is_called_frame_by_frame(function):
     parts = {"cell": nn.GRUCell(4, 4), "rnn": nn.GRU(4, 4), "mean": torch.zeros(4)}
-    with pytest.raises(ValueError, match="cannot stream"):
-        Stream(Network(function, **parts, hidden=None, last=None))
+    module, x = Network(function, **parts, hidden=None, last=None), frames(7, 2, 4)
+    streamed = stepped(Stream(module, 2), x)
+    assert module.hidden is None
+    assert_close(streamed, np.stack([whole(module, frame) for frame in x]))
 
 
 def test_a_wrong_capture_is_caught_on_random_frames(monkeypatch):
-    from gatewise.capture.torch import functions
-
-    monkeypatch.setitem(functions._ELEMENTWISE, "tanh", gatewise.ops.sigmoid)
+    monkeypatch.setitem(tracer.RULES, "tanh", gatewise.ops.sigmoid)
     with pytest.raises(ValueError, match="on random frames"):
         Stream(Network(lambda m, x: m.rnn(x)[0].tanh(), rnn=nn.GRU(4, 4)))

@@ -11,13 +11,13 @@ import torch
 import gatewise
 from gatewise import nn
 from gatewise.backends.cpu.codegen.builder import FunctionBuilder
-from gatewise.backends.cpu.runtime import cache, jit
+from gatewise.backends.cpu.runtime import cache, jit, library
 from gatewise.backends.cpu.sequence import kernel
 from gatewise.backends.cpu.target import KernelConfig, host
 
 
 def generate(module):
-    FunctionBuilder(module, KernelConfig(host(), 4), "nothing", "p").finish()
+    FunctionBuilder(module, KernelConfig(host(), 4), "nothing").finish()
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_a_warm_start_and_a_new_batch_compile_nothing(compilations):
     kernel.program.cache_clear()
     train(7, 4)
     kernel.program.cache_clear()
-    kernel.routine.cache_clear()
+    library.routine.cache_clear()
     compilations.reset_mock()
     train(31, 9)
     assert compilations.call_count == 0
@@ -86,7 +86,7 @@ def test_a_kernel_keeps_the_routines_that_it_calls():
     layer, x = nn.GRU(9, 13), torch.randn(12, 2, 9)
     expected, stream = layer(x)[0].detach(), gatewise.Stream(layer, batch=2)
     stream.run(x.numpy())
-    kernel.routine.cache_clear()
+    library.routine.cache_clear()
     gc.collect()
     stream.reset()
     torch.testing.assert_close(torch.from_numpy(stream.run(x.numpy())), expected)

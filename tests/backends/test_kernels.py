@@ -1,4 +1,4 @@
-"""The kernels against the reference, over layouts, teams and targets, with fences round every buffer."""
+"""The kernels against the reference, over layouts, sharings and targets, with fences round every buffer."""
 
 import sys
 from dataclasses import replace
@@ -14,12 +14,14 @@ from support import assert_close, assert_identical
 from gatewise.backends.batch import Batch
 from gatewise.backends.cpu.matmul.routines import ROUTINES
 from gatewise.backends.cpu.runtime import jit
+from gatewise.backends.cpu.sequence.arguments import Pass
 from gatewise.backends.cpu.sequence.entry import emit_kernel
-from gatewise.backends.cpu.sequence.memory import Memory
-from gatewise.backends.cpu.target import KernelConfig, Target, host
+from gatewise.backends.cpu.sequence.memory import SequenceMemory
+from gatewise.backends.cpu.target import KernelConfig, Storage, Target, host
 from gatewise.cells import CELLS
-from gatewise.graph.plan import plan_backward
-from gatewise.graph.saving import choose_saved
+from gatewise.graph.passes.lowering import lower
+from gatewise.graph.planning.plan import plan_backward
+from gatewise.graph.planning.saving import choose_saved
 from gatewise.nn._execution.options import step_for
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the fences need mprotect")
@@ -37,7 +39,7 @@ WIDEST = replace(HOST, vector_bytes=64, registers=32)
 
 @cache
 def step_of(cell, input_size, hidden_size, *features, proj_size=0):
-    return step_for(CELLS[cell].trace(input_size, hidden_size, True, proj_size), features).folded[0]
+    return lower(step_for(CELLS[cell].trace(input_size, hidden_size, True, proj_size), features)).step
 
 
 @st.composite
@@ -52,13 +54,15 @@ def batches(draw, most_steps=9):
     return Batch.padded((rows, steps) if first else (steps, rows), first, lengths)
 
 
-teams = st.fixed_dictionaries({"team": st.integers(1, 5), "together": st.booleans(), "at_end": st.booleans()})
+sharings = st.fixed_dictionaries(
+    {"thread_count": st.integers(1, 5), "together": st.booleans(), "at_end": st.booleans()}
+)
 
 
-def check(step, format, batch, directions, team, tolerance=None):
+def check(step, config, batch, directions, sharing, tolerance=None):
     torch.manual_seed(0)
-    case = random_job(step, batch, directions, {4: torch.float32, 8: torch.float64}[format.itemsize])
-    found = on_kernels(*case, format, **team)
+    case = random_job(step, batch, directions, {4: torch.float32, 8: torch.float64}[config.itemsize])
+    found = on_kernels(*case, config, **sharing)
     assert_close(found, on_reference(*case), tolerance)
     return case, found
 
@@ -75,35 +79,35 @@ def check(step, format, batch, directions, team, tolerance=None):
     ids=["lstm", "gru_cho", "layernorm_lstm", "mamba", "rnn"],
 )
 @settings(max_examples=30)
-@given(batch=batches(), directions=st.integers(1, 2), team=teams)
-def test_any_batch_on_any_team(step, batch, directions, team):
-    format = KernelConfig(HOST, 8)
-    case, found = check(step, format, batch, directions, team)
-    assert_identical(on_kernels(*case, format, **team), found)
+@given(batch=batches(), directions=st.integers(1, 2), sharing=sharings)
+def test_any_batch_on_any_team(step, batch, directions, sharing):
+    config = KernelConfig(HOST, 8)
+    case, found = check(step, config, batch, directions, sharing)
+    assert_identical(on_kernels(*case, config, **sharing), found)
 
 
 @pytest.mark.parametrize("width", ["widest", "avx2", "sse"])
 @settings(max_examples=20)
-@given(batch=batches(), directions=st.integers(1, 2), team=teams)
-def test_each_vector_width(width, batch, directions, team):
+@given(batch=batches(), directions=st.integers(1, 2), sharing=sharings)
+def test_each_vector_width(width, batch, directions, sharing):
     if width != "widest" and not HOST.is_x86:
         pytest.skip("narrower vectors are an x86 matter")
     target = WIDEST if width == "widest" else small_caches(host(width))
     assert target.vector_bytes <= {"widest": 64, "avx2": 32, "sse": 16}[width]
-    check(step_of("gru", 7, 83), KernelConfig(target, 4), batch, directions, team)
+    check(step_of("gru", 7, 83), KernelConfig(target, 4), batch, directions, sharing)
 
 
 @pytest.mark.skipif(not HOST.has_bfloat16, reason="this processor has no bfloat16 dot product")
 @settings(max_examples=30)
-@given(batch=batches(), directions=st.integers(1, 2), team=teams)
-def test_bfloat16_products_are_exact_on_values_that_the_type_holds(batch, directions, team):
+@given(batch=batches(), directions=st.integers(1, 2), sharing=sharings)
+def test_bfloat16_products_are_exact_on_values_that_the_type_holds(batch, directions, sharing):
     # Without the recurrence every factor is a small whole number, so any misplaced pair shows.
     job, tensors, gradients = random_job(step_of("rnn_relu", 37, 83), batch, directions, torch.float32)
     tensors, gradients = ([torch.randint_like(t, -2, 3) for t in some] for some in (tensors, gradients))
     for tensor in tensors:
         if tensor.shape == (83, 83):
             tensor.copy_(torch.eye(83).roll(1, 0) * (batch.steps <= 2))
-    found = on_kernels(job, tensors, gradients, KernelConfig(HOST, 4, True), **team)
+    found = on_kernels(job, tensors, gradients, KernelConfig(HOST, 4, Storage.BFLOAT16), **sharing)
     assert_identical(found, on_reference(job, tensors, gradients))
 
 
@@ -116,12 +120,12 @@ def test_bfloat16_products_are_exact_on_values_that_the_type_holds(batch, direct
     ids=lambda target: target.triple,
 )
 def test_training_kernels_compile_for_other_processors(target):
-    step, format = step_of("lstm", 8, 8), KernelConfig(target, 4)
+    step, config = step_of("lstm", 8, 8), KernelConfig(target, 4)
     plan = plan_backward(step, choose_saved(step), step.inputs + step.parameters)
 
     def generate(module):
-        ROUTINES["pack_transposed"](module, format)
-        emit_kernel(module, format, plan, Memory(plan, format, 16, packs=True), backward=True, saving=False)
+        ROUTINES["pack_transposed"](module, config, "packer")
+        emit_kernel(module, config, plan, SequenceMemory(plan, config, 16, packs=True), Pass.BACKWARD)
 
     machine = int.from_bytes(jit.compile_object(target, generate)[18:20], "little")
     assert machine == (183 if target.is_arm64 else 243)  # ELF's numbers for the two

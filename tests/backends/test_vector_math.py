@@ -1,12 +1,13 @@
 """The generated activations against NumPy's in extended precision."""
 
 import ctypes
+import math
 from functools import cache
 
 import numpy as np
 import pytest
 
-from gatewise.backends.cpu.codegen.builder import FunctionBuilder
+from gatewise.backends.cpu.codegen.builder import I64, POINTER, FunctionBuilder
 from gatewise.backends.cpu.codegen.vector_math import OPERATIONS
 from gatewise.backends.cpu.runtime import jit
 from gatewise.backends.cpu.target import KernelConfig, host
@@ -16,6 +17,9 @@ EXACT = {
     "log": np.log,
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "sin": np.sin,
+    "cos": np.cos,
+    "atan": np.arctan,
     "softplus": lambda x: np.logaddexp(0, x),
 }
 each_type = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -24,14 +28,16 @@ each_type = pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @cache
 def _library(itemsize):
     def generate(module):
-        for name in EXACT:
-            code = FunctionBuilder(module, KernelConfig(host(), itemsize), f"vector_{name}", "pi")
+        for name in (*EXACT, "erf"):
+            code = FunctionBuilder(
+                module, KernelConfig(host(), itemsize), f"vector_{name}", values=POINTER, size=I64
+            )
             values, size = code.arguments
             with code.loop(0, size, 16) as at:
                 (values + at).store(OPERATIONS[name]((values + at).load(16)))
             code.finish()
 
-    return jit.link(jit.compile_object(host(), generate), [f"vector_{name}" for name in EXACT], {})
+    return jit.link(jit.compile_object(host(), generate), [f"vector_{name}" for name in (*EXACT, "erf")], {})
 
 
 def apply(name, x):
@@ -67,7 +73,16 @@ def test_gates_stay_in_their_range(dtype):
 
 
 @each_type
-@pytest.mark.parametrize("name", EXACT)
+def test_erf_and_the_sine_of_infinity(dtype):
+    x = samples("erf", dtype)
+    assert np.abs(apply("erf", x) / np.vectorize(math.erf, [float])(x) - 1).max() < 30 * np.finfo(dtype).eps
+    assert np.isnan(
+        [apply(name, np.array([np.inf, -np.inf, np.nan], dtype)) for name in ("sin", "cos")]
+    ).all()
+
+
+@each_type
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "sigmoid", "softplus"])
 def test_the_ends_are_exact_and_nan_passes(name, dtype):
     large = np.finfo(dtype).max
     x = np.array(

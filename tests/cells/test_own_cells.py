@@ -258,24 +258,22 @@ def branches(p, x, h):
 
 
 def helper(value):
-    return torch.sin(value)  # here
+    return torch.lgamma(value)  # here
 
 
 MISTAKES = [
     (branches, "Python's `if`"),
-    (lambda p, x, h: helper(h), "cannot use 'sin'; gatewise.ops has .*sigmoid"),
+    (lambda p, x, h: helper(h), "lgamma: gatewise has no such operation"),
     (lambda p, x, h: max(h, 0), "use where or maximum"),  # here
-    (lambda p, x, h: h.cumsum(0), "cannot use 'cumsum'"),  # here
-    (lambda p, x, h: np.cos(h), "cannot use 'cos'"),  # here
+    (lambda p, x, h: h.swish(), "cannot use 'swish'; gatewise.ops has .*sigmoid"),  # here
+    (lambda p, x, h: np.cbrt(h), "cannot use 'cbrt'"),  # here
     (lambda p, x, h: math.exp(h), "no Python number"),  # here
-    (lambda p, x, h: h % 2, "unsupported operand"),  # here
     (lambda p, x, h: x + h, "sizes 10 and 5 do not broadcast"),  # here
-    (lambda p, x, h: h * torch.ones(5), "declare it with p.parameter"),  # here
-    (lambda p, x, h: torch.ones(5) * h, "declare it with p.parameter"),  # here
+    (lambda p, x, h: h * torch.ones(5, requires_grad=True), "declare it with p.parameter"),  # here
+    (lambda p, x, h: torch.randn(5) * h, "drawn only once"),  # here
     (lambda p, x, h: h[:, 1:], "no batch axis"),  # here
     (lambda p, x, h: h.sum(1), "no batch axis"),  # here
     (lambda p, x, h: h[7], "out of range"),  # here
-    (lambda p, x, h: h**h, "plain number"),  # here
     (lambda p, x, h: h @ p.parameter("w", (4, 5)), "cannot be multiplied"),  # here
     (lambda p, x, h: p.linear("a", x) + p.linear("a", h), "weight_a has shape"),  # here
     (lambda p, x, h: p.parameter("w", init="zeros"), "init is a number"),  # here
@@ -321,6 +319,22 @@ def as_a_cell(function, size):
     return lambda x: layer(x[None])[0][0]
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        return value
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def stopped(x):
+    with torch.no_grad():
+        constant = x * 1
+    return x * constant
+
+
 def aliased(x):
     y = x * 2
     same = y
@@ -338,27 +352,20 @@ def aliased(x):
         lambda x: x.chunk(2)[0] * x.chunk(2)[1].sum(),
         lambda x: x.clip(1, -1) * x,
         aliased,
+        Reversed.apply,
+        stopped,
+        lambda x: x.sin().cumsum(0) * torch.arange(5),
+        lambda x: (x % 2) * x.abs() ** x,
+        lambda x: x.softmax(0) * x.max() + functional.layer_norm(x, (5,)),
+        lambda x: torch.einsum("i,j->ij", x, x).T.flip(0).reshape(-1),
+        lambda x: torch.view_as_real(torch.complex(x, x * x).exp()).flatten(),
+        lambda x: functional.conv1d(x[None], x[None, None, :3], padding=1)[0],
+        lambda x: x * x[x.argmax()],
     ],
 )
 def test_torchs_spelling_gives_torchs_value_and_gradient(function):
     x = torch.tensor([-2.0, -0.25, 1, 2, 3])
     assert_close(value_and_gradient(as_a_cell(function, 5), x), value_and_gradient(function, x))
-
-
-class Reversed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, value):
-        return value
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
-
-
-def stopped(x):
-    with torch.no_grad():
-        constant = x * 1
-    return x * constant
 
 
 def through_a_view(x):
@@ -368,9 +375,7 @@ def through_a_view(x):
     return y
 
 
-@pytest.mark.parametrize(
-    "function", [Reversed.apply, stopped, through_a_view, lambda x: x * ((x > 0) + (x > 1))]
-)
+@pytest.mark.parametrize("function", [through_a_view, lambda x: x * ((x > 0) + (x > 1))])
 def test_what_would_differ_from_torch_is_refused(function):
     with pytest.raises(gatewise.CellError, match=f'File "{__file__}", line'):
         as_a_cell(function, 5)

@@ -69,7 +69,7 @@ def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path):
         os.truncate(tmp_path / name, MAX_FILE_BYTES + 1)
     gatewise.save(gatewise.nn.GRU(2, 2), tmp_path / "graph")
     stored = ModelFile.read(tmp_path / "graph")
-    stored.config["network"]["step"]["nodes"] *= 1000
+    stored.config["network"]["step"]["nodes"] *= 5000
     stored.write(tmp_path / "graph")
     pl.DataFrame({"text": ["a " * 700_000, "b"], "label": ["x", "y"]}).write_csv(tmp_path / "texts.csv")
     pl.DataFrame({"source": ["ab" * 600, "b"], "target": ["x", "y"]}).write_csv(tmp_path / "pairs.csv")
@@ -77,7 +77,7 @@ def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path):
     pl.DataFrame({"step": steps, "y": 1.5}).write_csv(tmp_path / "gap.csv")
     refusals = {
         "evaluate huge texts.csv": "limit of 8 GiB",
-        "export graph -o graph.onnx": "limit of 10,000 nodes",
+        "export graph -o graph.onnx": "limit of 50,000 nodes",
         "train classify huge.csv -o model": "limit of 1 GiB",
         "train classify texts.csv -o model": "1,250,000",
         "train classify texts.csv -o model --hidden-size 100000": "to 2,048",

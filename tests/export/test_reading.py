@@ -99,8 +99,8 @@ def test_a_language_model_for_whole_sequences(dynamic, path):
 @pytest.mark.parametrize(
     ("op", "inputs", "attributes", "message"),
     [
-        ("Sin", [], {}, "Sin 'it': a stream has no such operation"),
-        ("Softmax", [], {"axis": 0}, "Softmax 'it': it mixes"),
+        ("Det", [], {}, "Det 'it': a stream has no such operation"),
+        ("Softmax", [], {"axis": 0}, "Softmax 'it': it is not causal"),
         ("Slice", ["zero", "hundred"], {}, "Slice 'it': it cuts the sequence"),
         ("Tile", ["huge"], {}, "Tile 'it'.*limit"),
         ("Div", ["shape"], {}, "depends on the length"),

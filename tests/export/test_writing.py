@@ -15,7 +15,6 @@ NODES = {
     **dict.fromkeys(("gru", "gru_cho"), "GRU"),
     **dict.fromkeys(("rnn", "rnn_relu", "indrnn"), "RNN"),
 }
-WITH_MATRICES = ("mamba", "ltc", "Mamba")
 
 
 @pytest.fixture
@@ -44,11 +43,7 @@ def test_every_cell_at_any_length_and_batch_with_its_state_carried(cell, path):
         )
         y, *states = run_saved(path, x[:3], **first)
         assert_close(np.concatenate([y, run_saved(path, x[3:], states, **rest)[0]]), whole(layer, x))
-    if cell in WITH_MATRICES:
-        with pytest.raises(ValueError, match=r"matrices; stream this model from a \.safetensors"):
-            Stream(path)
-    else:
-        assert_close(Stream(path).run(x), whole(layer, x))
+    assert_close(Stream(path).run(x), whole(layer, x))
 
 
 def test_a_chain_with_tokens_a_convolution_and_both_directions(path):

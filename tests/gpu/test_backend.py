@@ -13,6 +13,7 @@ import gatewise
 from gatewise import nn
 from gatewise.backends.triton import kernel, program
 from gatewise.backends.triton.source import Source
+from gatewise.graph.passes.lowering import lower
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,7 +34,7 @@ def test_a_step_adds_no_launch_while_the_matrices_fit_and_one_each_way_past_that
 
 def test_the_size_of_the_recurrent_matrices_picks_the_regime(watcher):
     for size, frames in ((362, {"tokens", "forward"}), (363, {"tokens"})):
-        layer = nn.LSTM(1, size).as_stack().layers[0].step.folded[0]
+        layer = lower(nn.LSTM(1, size).as_stack().layers[0].step).step
         planned = program.forward_program(layer, "float32", False)
         found = [each for phase in program.Phase for each in planned.kernels(phase, 1) if each]
         assert {each.frame for each in found} == frames

@@ -13,10 +13,10 @@ from streaming import assert_close, frames, stepped, whole
 
 import gatewise
 from gatewise import Stream, nn
-from gatewise.backends.cpu.stream import call, layout
-from gatewise.backends.reference import evaluate
+from gatewise.backends.cpu.stream import call, weights
+from gatewise.capture.checking import run_with_numpy
 from gatewise.errors import ModelFileError
-from gatewise.graph.node import ELEMENTWISE, walk
+from gatewise.graph.ops import Op
 from gatewise.runtime import stored_graph
 from gatewise.runtime.model import Model
 from gatewise.runtime.modelfile import ModelFile
@@ -88,7 +88,7 @@ def changed(stored, route, value):
 @given(st.data())
 def test_any_change_to_the_description_loads_or_is_called_inconsistent(mamba, data):
     route = data.draw(st.sampled_from(list(places_in(mamba.config))[1:]))
-    odd = [None, True, "", "nan", "frame", 0.5, 10**400, [], {}, [[]], [1, 1 << 40], *ELEMENTWISE]
+    odd = [None, True, "", "nan", "frame", 0.5, 10**400, [], {}, [[]], [1, 1 << 40], *map(str, Op)]
     stored = changed(mamba, route, data.draw(st.integers(-1, 80) | st.sampled_from(odd)))
     try:
         model = Model.from_file(stored, "file")
@@ -96,18 +96,6 @@ def test_any_change_to_the_description_loads_or_is_called_inconsistent(mamba, da
         assert str(error).startswith("file is inconsistent: ")  # noqa: PT017
     else:
         assert model.initial_state().shape == (model.state_size,)
-
-
-def by_torch(model, x):
-    step, like = model.step, torch.zeros(())
-    fixed = {node: torch.tensor(model.weights[node.attr]).reshape(node.shape) for node in step.parameters}
-    states, found = [torch.zeros(x.shape[1], *node.shape) for node in step.states], []
-    for frame in torch.from_numpy(x):
-        values = fixed | dict(zip((*step.inputs, *step.states), (frame[:, None], *states), strict=True))
-        evaluate(walk(step.roots), values, like)
-        y, *states = (values[node].expand(x.shape[1], *node.shape) for node in step.roots)
-        found.append(y[:, 0].numpy())
-    return np.stack(found)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -122,12 +110,12 @@ def test_rewired_graphs_that_load_run_rightly_between_guard_pages(mamba, seed, m
             stored = other
         except ModelFileError:
             pass
-    for module in (call, layout):
+    for module in (call, weights):
         monkeypatch.setattr(module, "aligned_zeros", fenced_floats)
     rows = 1 + seed % 2 * 2
     x, out = frames(3, rows, 2), fenced_floats(rows * 2).reshape(rows, 2)
     stream, frame = Stream(model, rows), fenced_floats(rows * 2).reshape(rows, 2)
-    for frame[:], expected in zip(x, by_torch(model, x), strict=True):
+    for frame[:], expected in zip(x, run_with_numpy(model, [x])[0], strict=True):
         assert_close(stream.step(frame, out), expected)
 
 
@@ -139,13 +127,13 @@ def fenced_floats(size):
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        ([["constant", [], [1, 1], "1"]] * stored_graph.MAX_NODES, "10,000 nodes"),
-        ([["broadcast", [0], [1 << 30, 2], None]], "floats for a step"),
-        ([["constant", [], [1, 1], "1"], ["broadcast", [1], [1 << 15] * 2, None]], "worked out from weights"),
+        ([["constant", [], [], "1"]] * stored_graph.MAX_NODES, "50,000 nodes"),
+        ([["view", [0], [1 << 30, 2], [[1 << 30, 2], [0, 1], 0]]], "floats for a step"),
+        ([["constant", [], [1 << 15] * 2, "1"]], "worked out from weights"),
     ],
 )
 def test_graphs_past_a_limit_are_refused(mamba, more, message, path):
-    changed(mamba, ("network", "step", "nodes"), [["input", [], [1, 2], "frame"], *more]).write(path)
+    changed(mamba, ("network", "step", "nodes"), [["input", [], [2], "frame"], *more]).write(path)
     with pytest.raises(ModelFileError, match=f"limit of .*{message}"):
         Stream(path)
 

@@ -1,37 +1,75 @@
 """From anything that holds a network to a `Model`, and to and from files."""
 
+import hashlib
+import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.numpy
+
+from gatewise.backends.cpu.runtime import cache
+from gatewise.backends.cpu.runtime.jit import source_digest
+from gatewise.capture.roles import Roles
+from gatewise.errors import InputError
 from gatewise.extras import naming_extras
 from gatewise.outputs import StrPath, check_output
 from gatewise.runtime.model import KIND, Model
 from gatewise.runtime.modelfile import ModelFile
 from gatewise.runtime.stream import ModelStream
 
+_MOST_CACHED_BYTES = 128 << 20
+
 
 def is_onnx(path: StrPath) -> bool:
     return Path(path).suffix.lower() == ".onnx"
 
 
-def as_model(source: Any, input_size: int | None = None) -> Model:
+def _read_onnx(path: StrPath, roles: Roles, batch: int) -> Model:
+    """Reading a graph takes seconds, so the result is kept in the cache under the file's contents."""
+    key = None
+    with suppress(OSError):
+        if Path(path).stat().st_size <= _MOST_CACHED_BYTES:
+            with open(path, "rb") as file:
+                key = repr(
+                    (source_digest(), hashlib.file_digest(file, "sha256").hexdigest(), roles.outline(), batch)
+                )
+    if key and (stored := cache.fetch(key)):
+        description, _, arrays = stored.partition(b"\n")
+        return Model.described(json.loads(description), safetensors.numpy.load(arrays))
+    from gatewise.capture.onnx import files, reading
+
+    proto, has_other_files = files.load(path)
+    model = reading.read_model(proto, roles, batch)
+    if key and not has_other_files:
+        cache.store(
+            key,
+            json.dumps(model.description()).encode() + b"\n" + safetensors.numpy.save(dict(model.weights)),
+        )
+    return model
+
+
+def as_model(source: Any, input_size: int | None = None, roles: Roles | None = None, batch: int = 1) -> Model:
+    roles = roles or Roles()
+    if isinstance(source, str | os.PathLike) and is_onnx(source):
+        return _read_onnx(source, roles, batch)
+    # A module can only come from a process that has loaded torch.
+    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module | list | tuple):
+        from gatewise.capture.torch.chains import to_model
+
+        return to_model(source, input_size, roles, batch)
+    if roles.are_given:
+        raise InputError(
+            "example, state and constants are for an ONNX file or a module; a saved model has its own"
+        )
     if isinstance(source, Model | ModelStream):
         return source if isinstance(source, Model) else source.model
     if isinstance(source, str | os.PathLike):
-        if not is_onnx(source):
-            return Model.from_file(ModelFile.read(source), source)
-        from gatewise.capture.onnx.reading import read_model
-
-        return read_model(source)
+        return Model.from_file(ModelFile.read(source), source)
     if hasattr(source, "causal_network"):
         return source.causal_network()
-    # A module can only come from a process that has loaded torch.
-    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module | list | tuple):
-        from gatewise.capture.torch.modules import to_model
-
-        return to_model(source, input_size)
     raise TypeError(f"expected a module, a list of modules, a Model or a path, not a {type(source).__name__}")
 
 

@@ -1,20 +1,30 @@
 """The public `Stream`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gatewise.api.sources import as_model
+from gatewise.capture.roles import Roles
 from gatewise.runtime.stream import ModelStream
 
 
 class Stream(ModelStream):
-    """y = gatewise.Stream([lstm, linear]).step(frame)
+    """Runs a network frame by frame, as one compiled call a step. NumPy in, NumPy out.
 
-    Runs a network frame by frame, as one compiled call a step. NumPy in, NumPy out.
+        y = gatewise.Stream([lstm, linear]).step(frame)
+        vad = gatewise.Stream("vad.onnx", example={"input": frame}, state={"state": "stateN"})
 
-    - `source` is a module (ours or torch's), a list of modules run in order, the path of a saved or ONNX
-      model, a `Model`, or another `Stream`. Streams of one `Model` share its weights; a module's are copied.
+    - `source` is a module (ours or torch's, scripted or not), a list of modules run in order, the path of a
+      saved or ONNX model, a `Model`, or another `Stream`. Streams of one `Model` share its weights; a
+      module's are copied.
     - `batch` is the number of independent streams.
-    - `precision="int8"` rounds the matrices to 8 bits.
+    - `example` holds the inputs of one call, without the states: a dict by name, or a tuple. `step` then
+      takes arrays of those shapes, and returns the source's outputs in theirs.
+    - `state` maps an input to the output that feeds it: by name, or for a module by position or key.
+    - `constants` are inputs that never change, by name.
+    - `time_axis` is for a network that is written for whole sequences: a number, or one for each input.
+    - `precision` is that of the matrices: "float32", "float16" or "int8".
+    - `threads` is how many may share a step, where that is faster.
     - `input_size` is the features in a frame, for a module whose layers do not show it.
 
     Threads may step different streams, or different `rows` of one, at the same time.
@@ -23,9 +33,21 @@ class Stream(ModelStream):
     __module__ = "gatewise"
 
     def __init__(
-        self, source: Any, batch: int = 1, *, precision: str | None = None, input_size: int | None = None
+        self,
+        source: Any,
+        batch: int = 1,
+        *,
+        example: Any = None,
+        state: Mapping[str, Any] | None = None,
+        constants: Mapping[str, Any] | None = None,
+        time_axis: int | Sequence[int | None] | Mapping[str, int | None] | None = None,
+        precision: str | None = None,
+        threads: int = 1,
+        input_size: int | None = None,
     ) -> None:
+        roles = Roles(example, state or {}, constants or {}, time_axis)
         inherited = source.precision if isinstance(source, ModelStream) else "float32"
+        model = as_model(source, input_size, roles, batch if isinstance(batch, int) else 1)
         super().__init__(
-            as_model(source, input_size), batch, precision=inherited if precision is None else precision
+            model, batch, precision=inherited if precision is None else precision, threads=threads
         )

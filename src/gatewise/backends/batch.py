@@ -23,8 +23,8 @@ class Batch:
     ) -> None:
         self.shape, self.strides, self.ranked_rows, self.ranked_lengths = shape, strides, rows, lengths
         self.rows, self.steps, self.tokens = len(rows), lengths[0] if rows else 0, sum(lengths)
-        self.places = shape[0] * shape[1] if len(shape) > 1 else shape[0]
-        self.has_padding = self.tokens < self.places
+        self.slots = shape[0] * shape[1] if len(shape) > 1 else shape[0]
+        self.has_padding = self.tokens < self.slots
 
     @classmethod
     def padded(cls, shape: tuple[int, int], batch_first: bool, lengths: list[int]) -> "Batch":

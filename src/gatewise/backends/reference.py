@@ -1,75 +1,101 @@
 """A step's graph run with torch operations: any device, any type, and every autograd transform."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gatewise.backends.batch import Batch, Table
+from gatewise.graph import evaluate as evaluation
 from gatewise.graph.node import Node, walk
+from gatewise.graph.ops import PER_SEQUENCE, Op
+from gatewise.graph.passes.lowering import lower
 from gatewise.graph.step import Step
-
-_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
-    **{op: getattr(torch, op) for op in ("add", "sub", "mul", "div", "neg", "maximum")},
-    **{op: getattr(torch, op) for op in ("exp", "log", "sqrt", "tanh", "sigmoid")},
-    "softplus": lambda a: -torch.nn.functional.logsigmoid(-a),
-    "less": lambda a, b: (a < b).to(a.dtype),
-    "less_equal": lambda a, b: (a <= b).to(a.dtype),
-    "equal": lambda a, b: (a == b).to(a.dtype),
-    "where": lambda test, a, b: torch.where(test != 0, a, b),
-}
+from gatewise.graph.strides import Shape
 
 
-def _product(node: Node, x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
-    result = x @ (weight.mT if node.attr else weight)
-    return result if addend is None else result + addend
+class TorchLibrary(evaluation.Library):
+    """torch, in the type and on the device of `like`."""
+
+    xp = torch
+
+    def __init__(self, like: Tensor) -> None:
+        self.dtype, self.device = like.dtype, like.device
+
+    def array(self, values: Any) -> Tensor:
+        if isinstance(values, float):
+            return torch.full((), values, dtype=self.dtype, device=self.device)
+        return torch.as_tensor(values, dtype=self.dtype, device=self.device)
+
+    def index(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.int64, device=self.device)
+
+    def permute(self, a: Tensor, order: Shape) -> Tensor:
+        return a.permute(order)
+
+    def detach(self, a: Tensor) -> Tensor:
+        return a.detach()
+
+    def sigmoid(self, a: Tensor) -> Tensor:
+        return a.sigmoid()
+
+    def softplus(self, a: Tensor) -> Tensor:
+        return -torch.nn.functional.logsigmoid(-a)
+
+    def erf(self, a: Tensor) -> Tensor:
+        return a.erf()
+
+    def take(self, table: Tensor, index: Tensor) -> Tensor:
+        return table.take_along_dim(index, -2)
+
+    def with_gradient(self, node: Node, *args: Tensor) -> Tensor:
+        needs_gradient = torch.is_grad_enabled() and any(arg.requires_grad for arg in args)
+        return _CustomGradient.apply(node, *args) if needs_gradient else args[0]
 
 
-def _concat(node: Node, *parts: Tensor) -> Tensor:
-    rows = max((part.shape[:-2] for part in parts), key=len)
-    return torch.cat([part.expand(*rows, *part.shape[-2:]) for part in parts], -1)
+class _CustomGradient(torch.autograd.Function):
+    generate_vmap_rule = True
 
+    @staticmethod
+    def forward(node: Node, value: Tensor, *others: Tensor) -> Tensor:
+        return value.clone()
 
-_STRUCTURAL: dict[str, Callable[..., Tensor]] = {
-    "product": _product,
-    "concat": _concat,
-    "broadcast": lambda node, a: a.expand(*a.shape[:-2], *node.shape),
-    "slice": lambda node, a: a[..., node.attr : node.attr + node.width],
-    "rows": lambda node, a: a[node.attr : node.attr + node.shape[0]],
-    "transpose": lambda node, a: a.mT,
-    "sum": lambda node, a: a.sum(node.attr - 2).unsqueeze(-2),
-}
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        ctx.custom = inputs[0]
+        ctx.save_for_backward(*inputs[2:])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        others = ctx.saved_tensors
+        found = evaluation.call(TorchLibrary(gradient), ctx.custom.body, [gradient, *others])
+        shares = [
+            share.expand(torch.broadcast_shapes(share.shape, arg.shape)).sum_to_size(arg.shape)
+            for share, arg in zip(found, others, strict=False)
+        ]
+        return None, None, *shares, *[None] * (len(others) - len(shares))
 
 
 def evaluate(order: Iterable[Node], values: dict[Node, Tensor], like: Tensor) -> dict[Node, Tensor]:
-    """Add the nodes of `order` to `values`: each (rows, columns), after the batch axis if it has one."""
+    """Add the nodes of `order` to `values`: each in its shape, after the batch axis if it has one."""
     if torch.amp.is_autocast_available(like.device.type) and torch.is_autocast_enabled(like.device.type):
         # The caller has chosen the type. Rounding each product would give other results than the kernels.
         with torch.autocast(like.device.type, enabled=False):
             return evaluate(order, values, like)
-    for node in order:
-        if node in values:
-            continue
-        args = [values[arg] for arg in node.args]
-        if node.op == "constant":
-            values[node] = like.new_full((1, 1), node.attr)
-        elif node.op in _ELEMENTWISE:
-            values[node] = _ELEMENTWISE[node.op](*args)
-        else:
-            values[node] = _STRUCTURAL[node.op](node, *args)
-    return values
+    return evaluation.evaluate(TorchLibrary(like), order, values)
 
 
-def fold(step: Step, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """The parameters of `step.folded`, from those of `step`."""
-    expressions = step.folded[1]
-    if expressions == step.parameters:
+def fold(step: Step, parameters: Sequence[Tensor], like: Tensor) -> list[Tensor]:
+    """The parameters of the lowered step, from those of `step`."""
+    lowered = lower(step)
+    if lowered.is_direct:
         return list(parameters)
     values = {
         node: tensor.reshape(node.shape) for node, tensor in zip(step.parameters, parameters, strict=True)
     }
-    evaluate(walk(expressions), values, parameters[0])
-    return [values[node] for node in expressions]
+    evaluate(walk(lowered.expressions), values, like)
+    return [values[node] for node in lowered.expressions]
 
 
 def scan(
@@ -93,13 +119,13 @@ def scan(
         node: tensor.reshape(node.shape) for node, tensor in zip(step.parameters, parameters, strict=True)
     }
     for node, tensor in zip(step.inputs, inputs, strict=True):
-        rows = order[index(batch.grid[1])] if node.op == "mask" else positions
-        fixed[node] = tensor.reshape(-1, *node.shape)[rows]
+        rows = order[index(batch.grid[1])] if node.op in PER_SEQUENCE else positions
+        fixed[node] = tensor.reshape(tensor.numel() // node.size, *node.shape)[rows]
 
     # What needs no state is computed for all steps at once, unless it is a matrix for each of them.
     nodes, stepwise = walk(step.roots), set(step.states)
     for node in nodes:
-        if not stepwise.isdisjoint(node.args) or (node.batched and min(node.shape) > 1):
+        if not stepwise.isdisjoint(node.args) or (node.batched and node.rank > 1 and node.op is not Op.VIEW):
             stepwise.add(node)
     evaluate((node for node in nodes if node not in stepwise), fixed, like)
     read = {*step.roots, *(arg for node in stepwise for arg in node.args)}
@@ -124,8 +150,8 @@ def scan(
 
     outputs = []
     for parts, node in zip(collected, step.outputs, strict=True):
-        tokens = torch.cat(parts).flatten(1)
-        blank = tokens.new_zeros(batch.places, node.size)
+        tokens = torch.cat(parts).reshape(batch.tokens, node.size)
+        blank = tokens.new_zeros(batch.slots, node.size)
         outputs.append(blank.index_copy(0, positions, tokens).reshape(*batch.shape, node.size))
     unsorted = index(batch.order.argsort())
     finals = [

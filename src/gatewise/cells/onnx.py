@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from gatewise.graph import activations, functions
+from gatewise.graph import functions
 from gatewise.graph.cell import cell
+from gatewise.graph.library import activations
 from gatewise.graph.parameters import Parameters
 from gatewise.graph.symbol import Symbol
 

@@ -1,27 +1,27 @@
 """`@cell`: a function of equations, and its tracing into a step for given sizes."""
 
 import inspect
-import sys
 import sysconfig
-import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import lru_cache, update_wrapper
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gatewise.graph import build
-from gatewise.graph.node import Node, leaf, users, walk
-from gatewise.graph.parameters import Parameter, Parameters, feature_shape
+from gatewise.graph import build, views
+from gatewise.graph.node import Node, leaf, walk
+from gatewise.graph.ops import Op
+from gatewise.graph.parameters import Parameter, Parameters
 from gatewise.graph.step import Step
-from gatewise.graph.symbol import CellError, Symbol, as_symbol, tracing
+from gatewise.graph.symbol import CellError, Symbol, as_symbol, context
 
 # An integer; the name of one ("hidden_size", "input_size" or an option of the cell); or a function of those.
 Size = int | str | Callable[[dict[str, Any]], int]
 
-MAX_NODES = 5000
+MAX_NODES = 10_000
+_LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,25 @@ class Input:
     default: float | None = None
 
 
+DISTRIBUTIONS = {
+    "uniform_",
+    "normal_",
+    "bernoulli_",
+    "exponential_",
+    "random_",
+    "cauchy_",
+    "log_normal_",
+    "geometric_",
+}
+
+
+class Distribution(NamedTuple):
+    """One of torch's `DISTRIBUTIONS`: the method that fills a tensor, and its arguments."""
+
+    method: str
+    args: tuple
+
+
 @dataclass(frozen=True, eq=False)
 class Traced:
     """A cell at given sizes. The step's outputs are the cell's output, then the values named in `shown`."""
@@ -47,6 +66,8 @@ class Traced:
     parameters: tuple[Parameter, ...]
     state_shapes: tuple[tuple[int, ...], ...]
     shown: dict[str, tuple[int, ...]]
+    # How to draw each of the step's inputs that is random.
+    draws: dict[str, Distribution] = field(default_factory=dict)
 
     @property
     def output_size(self) -> int:
@@ -147,31 +168,6 @@ def cell(
     return decorate(equations) if equations else decorate
 
 
-def _refuse_custom_gradient(function: type, *args: Any, **keywords: Any) -> Any:
-    if tracing.active and any(isinstance(arg, Symbol) for arg in args):
-        raise CellError(f"a cell cannot use the backward of {function.__name__}")
-    return super(sys.modules["torch"].autograd.function._SingleLevelFunction, function).apply(
-        *args, **keywords
-    )
-
-
-@contextmanager
-def _watching_torch() -> Iterator[None]:
-    """Lets symbols notice what torch does behind their back: stopping a gradient, or replacing it."""
-    with ExitStack() as stack:
-        if torch := sys.modules.get("torch"):
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.enable_grad())
-            torch.autograd.function._SingleLevelFunction.apply = classmethod(_refuse_custom_gradient)
-            stack.callback(delattr, torch.autograd.function._SingleLevelFunction, "apply")
-        stack.callback(setattr, tracing, "active", False)
-        tracing.active = True
-        yield
-
-
-_lock = threading.Lock()
-
-
 def _trace(
     cell: Cell,
     input_size: int,
@@ -190,98 +186,92 @@ def _trace(
             for size in listed
         )
 
-    def symbol(op: str, name: str, shape: tuple[int, ...]) -> Symbol:
-        return Symbol(leaf(op, name, feature_shape(shape)), len(shape))
+    def symbol(op: Op, name: str, shape: tuple[int, ...]) -> Symbol:
+        return Symbol(views.reshape(leaf(op, name, build.as_shape(shape)), shape))
 
-    shapes = [resolve(state.shape) for state in cell.states.values()]
-    unprojected = [feature_shape(shape) for shape in shapes]
-    shapes[0] = (proj_size,) if proj_size else shapes[0]
-    states = [symbol("state", name, shape) for name, shape in zip(cell.states, shapes, strict=True)]
-    inputs = [symbol("input", "x", (input_size,))]
-    inputs += [symbol("input", name, resolve(spec.size)) for name, spec in cell.inputs.items()]
+    unprojected = [resolve(state.shape) for state in cell.states.values()]
+    shapes = [(proj_size,) if proj_size else unprojected[0], *unprojected[1:]]
+    input_shapes = {"x": (input_size,)} | {name: resolve(spec.size) for name, spec in cell.inputs.items()}
     try:
-        with _lock, _watching_torch():
-            arguments = [Symbol(value.node, value.ndim) for value in (inputs[0], *states, *inputs[1:])]
-            returned = cell.equations(p, *arguments, **dict(options))
-        results = [
-            as_symbol(value).node
-            for value in (returned if isinstance(returned, tuple | list) else [returned])
-        ]
+        states = [symbol(Op.STATE, name, shape) for name, shape in zip(cell.states, shapes, strict=True)]
+        inputs = [symbol(Op.INPUT, name, shape) for name, shape in input_shapes.items()]
+        leaves = [tuple(value.node.base for value in values) for values in (inputs, states)]
+        with _running(cell) as draws:
+            returned = cell.equations(p, inputs[0], *states, *inputs[1:], **dict(options))
+            results = [
+                _real(value) for value in (returned if isinstance(returned, tuple | list) else [returned])
+            ]
         if len(results) - len(states) not in (0, 1):
             raise CellError(f"the cell returns {len(results)} values for its {len(states)} states")
-        updates = [
-            build.broadcast(new, shape)
-            for new, shape in zip(results[-len(states) :], unprojected, strict=True)
-        ]
+        updates = list(map(_fitted, results[-len(states) :], unprojected))
         if unshown := {cell.keep, cell.write} - {None, *p.shown}:
             raise CellError(f"keep= and write= name gates given to p.show, and {unshown.pop()!r} is not one")
         if proj_size and len(results) > len(states):
             raise CellError("its output is not its first state")
         updates[0] = p.project(updates[0], proj_size) if proj_size else updates[0]
-    except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError) as error:
+    except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError, RuntimeError) as error:
         problem = f"{cell.__name__} cannot take proj_size: {error}" if proj_size else str(error)
-        raise CellError(f"{problem}\n{_line(error, cell)}") from error
+        raise CellError(
+            f"{problem}\n{user_line(traceback.extract_tb(error.__traceback__), cell.equations)}"
+        ) from error
 
     shown = {name: (value.node, value.shape) for name, value in p.shown.items()}
     shown.update(zip(cell.states, zip(updates, shapes, strict=True), strict=True))
     parameters = tuple(sorted(p.declared.values(), key=lambda parameter: parameter.rank))
+    outputs = (
+        results[0] if len(results) > len(states) else updates[0],
+        *(node for node, _ in shown.values()),
+    )
+    noise = [node for node in walk(outputs) if node.op is Op.FLAG]
     step = Step(
-        inputs=tuple(value.node for value in inputs),
-        states=tuple(value.node for value in states),
-        parameters=tuple(leaf("parameter", spec.name, feature_shape(spec.shape)) for spec in parameters),
-        outputs=(
-            results[0] if len(results) > len(states) else updates[0],
-            *(node for node, _ in shown.values()),
-        ),
-        updates=tuple(updates),
+        inputs=(*leaves[0], *noise),
+        states=leaves[1],
+        parameters=tuple(leaf(Op.PARAMETER, spec.name, spec.shape) for spec in parameters),
+        outputs=tuple(map(views.squeeze, outputs)),
+        updates=tuple(map(views.squeeze, updates)),
         initial=tuple(float(state.initial) for state in cell.states.values()),
     )
     if len(walk(step.roots)) > MAX_NODES:
         raise CellError(f"{cell.__name__} has more than {MAX_NODES} operations in a step")
-    return Traced(
-        cell,
-        _without_unused_rows(step),
-        parameters,
-        tuple(shapes),
-        {name: shape or (1,) for name, (_, shape) in shown.items()},
-    )
+    shown_shapes = {name: shape or (1,) for name, (_, shape) in shown.items()}
+    distributions = {node.name: draws[node.name].distribution for node in noise}
+    return Traced(cell, step, parameters, tuple(shapes), shown_shapes, distributions)
+
+
+@contextmanager
+def _running(cell: Cell) -> Iterator[dict[str, Any]]:
+    if cell.is_built_in:
+        yield {}
+        return
+    with context.torch.tracing() if context.torch else nullcontext({}) as draws:
+        before, context.in_cell = context.in_cell, True
+        try:
+            yield draws
+        finally:
+            context.in_cell = before
+
+
+def _real(value: Any) -> Node:
+    symbol = as_symbol(value)
+    if symbol.imaginary is not None:
+        raise CellError("a cell's states and output are real; return torch.view_as_real of a complex value")
+    return symbol.node
+
+
+def _fitted(node: Node, shape: tuple[int, ...]) -> Node:
+    """A new state in the shape of the old one."""
+    while node.rank > len(shape) and node.shape[0] == 1:
+        node = views.reshape(node, node.shape[1:])
+    return views.expand(node, shape)
 
 
 _trace_once = lru_cache(maxsize=512)(_trace)
 
 
-def _line(error: Exception, cell: Cell) -> str:
-    """The innermost line of the user's equations in the traceback, or else the cell's first line."""
-    code = cell.equations.__code__
-    libraries = (str(Path(__file__).parent), sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
-    frames = [traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)]
-    frames += [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename == code.co_filename or not frame.filename.startswith(libraries)
-    ]
-    return f'  File "{frames[-1].filename}", line {frames[-1].lineno}\n    {frames[-1].line}'
-
-
-def _without_unused_rows(step: Step) -> Step:
-    """Narrow each product of which only slices are used to the rows of its weight that they need."""
-    spans = {}
-    for node, node_users in users(walk(step.roots)).items():
-        if (
-            node.op == "product"
-            and node.attr
-            and node not in step.roots
-            and all(u.op == "slice" for u in node_users)
-        ):
-            spans[node] = (min(u.attr for u in node_users), max(u.attr + u.width for u in node_users))
-
-    def narrow(old: Node, node: Node) -> Node:
-        if old.op != "slice" or old.args[0] not in spans:
-            return node
-        (start, stop), (x, weight, *addend) = spans[old.args[0]], node.args[0].args
-        part = build.product(
-            x, build.rows(weight, start, stop), *(build.columns(a, start, stop) for a in addend)
-        )
-        return build.columns(part, old.attr - start, old.attr - start + old.width)
-
-    return step.rewritten({}, narrow)
+def user_line(frames: Iterable[traceback.FrameSummary], function: Callable[..., Any]) -> str:
+    """The innermost of `frames` that is the user's own, or else the first line of `function`."""
+    code = getattr(function, "__code__", None)
+    found = [traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)] if code else []
+    own = code.co_filename if code else ""
+    found += [frame for frame in frames if frame.filename == own or not frame.filename.startswith(_LIBRARIES)]
+    return f'  File "{found[-1].filename}", line {found[-1].lineno}\n    {found[-1].line}' if found else ""

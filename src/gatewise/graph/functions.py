@@ -1,10 +1,14 @@
-"""The functions that a cell's equations may use."""
+"""The functions that a cell's equations may use without torch."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from gatewise.graph import build
-from gatewise.graph.symbol import FUNCTIONS, Symbol, as_symbol, elementwise
+import numpy as np
+
+from gatewise.graph import build, views
+from gatewise.graph.ops import Op
+from gatewise.graph.symbol import FUNCTIONS, Kind, Symbol, as_symbol, elementwise
 
 _Function = TypeVar("_Function", bound=Callable[..., Symbol])
 
@@ -14,85 +18,182 @@ def _listed(function: _Function) -> _Function:
     return function
 
 
-FUNCTIONS.update(abs=abs, sum=Symbol.sum, mean=Symbol.mean)
+def _primitive(op: Op, meaning: str) -> Callable[[Any], Symbol]:
+    def function(x: Any) -> Symbol:
+        return elementwise(op, x)
+
+    function.__name__, function.__qualname__, function.__doc__ = (
+        op.value,
+        op.value,
+        f"{meaning} of each element.",
+    )
+    return _listed(function)
 
 
-@_listed
-def sigmoid(x: Symbol) -> Symbol:
-    return elementwise("sigmoid", x)
-
-
-@_listed
-def tanh(x: Symbol) -> Symbol:
-    return elementwise("tanh", x)
-
-
-@_listed
-def exp(x: Symbol) -> Symbol:
-    return elementwise("exp", x)
-
-
-@_listed
-def log(x: Symbol) -> Symbol:
-    return elementwise("log", x)
-
-
-@_listed
-def sqrt(x: Symbol) -> Symbol:
-    return elementwise("sqrt", x)
-
-
-@_listed
-def softplus(x: Symbol) -> Symbol:
-    return elementwise("softplus", x)
+sigmoid, tanh = _primitive(Op.SIGMOID, "1 / (1 + exp(-x))"), _primitive(Op.TANH, "The hyperbolic tangent")
+exp, log = _primitive(Op.EXP, "The exponential"), _primitive(Op.LOG, "The natural logarithm")
+sqrt, softplus = _primitive(Op.SQRT, "The square root"), _primitive(Op.SOFTPLUS, "log(1 + exp(x))")
+sin, cos = _primitive(Op.SIN, "The sine"), _primitive(Op.COS, "The cosine")
+atan, erf = _primitive(Op.ATAN, "The inverse tangent"), _primitive(Op.ERF, "The error function")
+rounded = _primitive(Op.ROUND, "The nearest whole number, or for a half the even one,")
+FUNCTIONS.update(abs=abs, arctan=atan, rint=rounded)
 
 
 @_listed
 def log_sigmoid(x: Symbol) -> Symbol:
+    """log(sigmoid(x)), without overflow."""
     return -softplus(-x)
 
 
 @_listed
 def silu(x: Symbol) -> Symbol:
+    """x * sigmoid(x)."""
     return x * sigmoid(x)
 
 
 @_listed
 def relu(x: Symbol) -> Symbol:
+    """x where it is positive, else 0."""
     return where(x <= 0, 0, x)
 
 
 @_listed
 def where(condition: Symbol, chosen: Symbol | float, other: Symbol | float) -> Symbol:
     """`chosen` where the condition is not 0, else `other`. A NaN on the side not taken stays there."""
-    return elementwise("where", condition, chosen, other)
+    return elementwise(Op.WHERE, condition, chosen, other)
 
 
 @_listed
 def maximum(a: Symbol | float, b: Symbol | float) -> Symbol:
-    return elementwise("maximum", a, b)
+    """The larger of each pair of elements. A tie splits the gradient."""
+    return elementwise(Op.MAXIMUM, a, b)
 
 
 @_listed
 def minimum(a: Symbol | float, b: Symbol | float) -> Symbol:
+    """The smaller of each pair of elements. A tie splits the gradient."""
     return -maximum(-a, -b)
 
 
 @_listed
-def clip(x: Symbol, low: Symbol | float, high: Symbol | float) -> Symbol:
-    raised = where(x < low, low, x)
-    return where(raised > high, high, raised)
+def clip(x: Symbol, low: Symbol | float | None = None, high: Symbol | float | None = None) -> Symbol:
+    """x held between the bounds that are given."""
+    raised = x if low is None else where(x < low, low, x)
+    return raised if high is None else where(raised > high, high, raised)
 
 
 @_listed
-def concat(values: Sequence[Symbol]) -> Symbol:
-    """Values joined along their last axis."""
+def floor(x: Symbol) -> Symbol:
+    """The largest whole number that is not above x."""
+    nearest = rounded(x)
+    return nearest - (nearest > x)
+
+
+@_listed
+def floor_divide(a: Symbol | float, b: Symbol | float) -> Symbol:
+    """Python's a // b."""
+    x, y = as_symbol(a), as_symbol(b)
+    quotient = floor(x / y)
+    # The division may have rounded up to a whole number.
+    result = quotient - ((x - quotient * y) * y < 0)
+    result.kind = max(x.kind, y.kind)
+    return result
+
+
+@_listed
+def remainder(a: Symbol | float, b: Symbol | float) -> Symbol:
+    """Python's a % b."""
+    return a - floor_divide(a, b) * b
+
+
+@_listed
+def concat(values: Sequence[Symbol], axis: int = -1) -> Symbol:
+    """Values joined along an axis, by default their last. A number counts as a vector of one."""
     symbols = [as_symbol(value) for value in values]
-    return Symbol(build.concat([symbol.node for symbol in symbols]), max(1, *(s.ndim for s in symbols)))
+    rank = max(1, *(symbol.ndim for symbol in symbols))
+    parts = [views.reshape(s.node, (1,) * (rank - s.ndim) + s.shape) for s in symbols]
+    return Symbol(views.concat(parts, axis), kind=max(symbol.kind for symbol in symbols))
 
 
 @_listed
-def normalise(x: Symbol, eps: float = 1e-5) -> Symbol:
-    """Zero mean and unit variance along the last axis."""
-    centred = x - x.mean(-1, keepdims=True)
-    return centred * (1 / sqrt((centred * centred).mean(-1, keepdims=True) + eps))
+def normalise(x: Symbol, eps: float = 1e-5, axis: int | Sequence[int] = -1) -> Symbol:
+    """Zero mean and unit variance along an axis, by default the last."""
+    centred = x - x.mean(axis, keepdims=True)
+    return centred * (1 / sqrt((centred * centred).mean(axis, keepdims=True) + eps))
+
+
+@_listed
+def amax(x: Symbol, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Symbol:
+    """The largest element along some axes, by default all."""
+    return x.reduced(Op.MAX, axis, keepdims)
+
+
+def positions(shape: Sequence[int], axis: int) -> Symbol:
+    """0, 1, 2 and so on along one axis of `shape`."""
+    axis %= len(shape)
+    return Symbol(views.spread(build.table(np.arange(shape[axis])), [axis], tuple(shape)), kind=Kind.INTEGER)
+
+
+@_listed
+def argmax(x: Symbol, axis: int = -1, keepdims: bool = False) -> Symbol:
+    """The index of the first largest element along an axis. NaN counts as the largest."""
+    x = x.detach()
+    is_largest = (x == amax(x, axis, True)) | (x != x)
+    return -amax(where(is_largest, -positions(x.shape, axis), -x.shape[axis]), axis, keepdims)
+
+
+def _less_largest(x: Symbol, axis: int | Sequence[int]) -> Symbol:
+    largest = amax(x.detach(), axis, True)
+    return x - where(abs(largest) == math.inf, 0, largest)
+
+
+@_listed
+def softmax(x: Symbol, axis: int | Sequence[int] = -1) -> Symbol:
+    """exp(x), scaled to add up to 1 along an axis."""
+    powers = exp(_less_largest(x, axis))
+    return powers * (1 / powers.sum(axis, True))
+
+
+@_listed
+def log_softmax(x: Symbol, axis: int | Sequence[int] = -1) -> Symbol:
+    """log(softmax(x)), without overflow."""
+    shifted = _less_largest(x, axis)
+    return shifted - log(exp(shifted).sum(axis, True))
+
+
+@_listed
+def logsumexp(x: Symbol, axis: int | Sequence[int] = -1, keepdims: bool = False) -> Symbol:
+    """log(sum(exp(x))) along an axis, without overflow."""
+    largest = amax(x.detach(), axis, keepdims)
+    return log(exp(_less_largest(x, axis)).sum(axis, keepdims)) + where(abs(largest) == math.inf, 0, largest)
+
+
+@_listed
+def cumsum(x: Symbol, axis: int = -1) -> Symbol:
+    """The running sum along an axis."""
+    return x.moved(lambda node: build.cumsum(node, axis))
+
+
+@_listed
+def einsum(equation: str, *operands: Symbol) -> Symbol:
+    """As NumPy's. Operands are contracted from left to right."""
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    nodes = [as_symbol(operand).node for operand in operands]
+
+    def labels(term: str, rank: int) -> list[Any]:
+        before, dots, after = term.partition("...")
+        return [*before, *(range(len(before + after) - rank, 0) if dots else ()), *after]
+
+    listed = [labels(term, node.rank) for term, node in zip(terms.split(","), nodes, strict=True)]
+    spread = sorted({label for own in listed for label in own if isinstance(label, int)})
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in terms if c.isalpha() and terms.count(c) == 1))
+    wanted = labels(result, len(result) - 3 + len(spread))
+    if len(nodes) == 1:
+        nodes, listed = [*nodes, views.constant(1)], [*listed, []]
+    node, own = nodes[0], listed[0]
+    for at in range(1, len(nodes)):
+        later = {label for other in (wanted, *listed[at + 1 :]) for label in other}
+        kept = wanted if at == len(nodes) - 1 else [a for a in dict.fromkeys(own + listed[at]) if a in later]
+        node, own = build.contract(node, own, nodes[at], listed[at], kept), kept
+    return Symbol(node)

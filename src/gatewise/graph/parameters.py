@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gatewise.graph import build
+from gatewise.graph import build, views
 from gatewise.graph.functions import normalise
-from gatewise.graph.node import Node, Shape, leaf
+from gatewise.graph.node import Node, leaf
+from gatewise.graph.ops import Op
 from gatewise.graph.symbol import CellError, Symbol, as_symbol
 
 # A constant, the bounds of a uniform draw, or a function of a NumPy array drawn uniformly from [0, 1).
@@ -21,12 +22,6 @@ class Parameter:
     init: Initialiser
     # Parameters are ordered by this and then by first use, which gives torch's order for its cells.
     rank: int
-
-
-def feature_shape(shape: tuple[int, ...]) -> Shape:
-    if len(shape) > 2 or not all(isinstance(size, int) and size > 0 for size in shape):
-        raise CellError(f"a shape is up to two positive integers, not {shape}")
-    return (1, 1, *shape)[-2:]  # type: ignore[return-value]
 
 
 class Parameters:
@@ -49,14 +44,14 @@ class Parameters:
         )
         if known.shape != shape:
             raise CellError(f"the parameter {name} has shape {known.shape}, and here it would need {shape}")
-        return leaf("parameter", name, feature_shape(shape))
+        return views.reshape(leaf(Op.PARAMETER, name, build.as_shape(shape)), shape)
 
     def parameter(
         self, name: str, shape: int | tuple[int, ...] | None = None, init: Initialiser | None = None
     ) -> Symbol:
         """A vector of `hidden_size`, or any `shape`; by default uniform within 1 / sqrt(hidden_size)."""
         sizes = (self.hidden_size,) if shape is None else (shape,) if isinstance(shape, int) else tuple(shape)
-        return Symbol(self._declare(name, sizes, init, 2), len(sizes))
+        return Symbol(self._declare(name, sizes, init, 2))
 
     def linear(
         self,
@@ -73,9 +68,10 @@ class Parameters:
         Parts at either end that are never used are not computed. `init` is the weight's initialiser.
         """
         node, width = as_symbol(x).node, parts * (self.hidden_size if size is None else size)
-        weight = self._declare(f"weight_{name}", (width, node.width), init, 0)
+        node = node if node.rank else views.reshape(node, [1])
+        weight = self._declare(f"weight_{name}", (width, node.shape[-1]), init, 0)
         addend = self._declare(f"bias_{name}", (width,), None, 1) if bias and self.bias else None
-        return Symbol(build.product(node, weight, addend), 1, parts if parts > 1 else 0)
+        return Symbol(build.linear(node, weight, addend), parts if parts > 1 else 0)
 
     def layer_norm(self, name: str, x: Symbol, *, bias: bool = True, eps: float = 1e-5) -> Symbol:
         """`normalise(x)` times gain_<name>, plus shift_<name>."""
@@ -88,4 +84,4 @@ class Parameters:
         return next(iter(values.values())) if len(values) == 1 else tuple(values.values())
 
     def project(self, x: Node, size: int) -> Node:
-        return build.product(x, self._declare("weight_hr", (size, x.width), None, 3))
+        return build.linear(x, self._declare("weight_hr", (size, x.shape[-1]), None, 3))

@@ -1,21 +1,23 @@
 """A step: one tick of a recurrence, as the graph from inputs and states to outputs and next states."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from gatewise.graph import build
-from gatewise.graph.node import Node, leaf, walk
+from gatewise.graph.node import Body, Node, walk
+from gatewise.graph.ops import Op
+
+LEAF_FIELDS, ROOT_FIELDS = ("inputs", "states", "parameters"), ("outputs", "updates")
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
     """The leaves are listed in the order in which back ends take their values.
 
-    An input is an "input" (a value for each step), a "flag" (the same, without a gradient) or
-    a "mask" (a value for each sequence, without a gradient).
+    An input is an INPUT, FLAG, STATIC or MASK. Each update has the shape of its state.
     """
 
     inputs: tuple[Node, ...]
@@ -29,57 +31,41 @@ class Step:
     def roots(self) -> tuple[Node, ...]:
         return self.outputs + self.updates
 
+    def with_roots(self, roots: Iterable[Node]) -> "Step":
+        listed = tuple(roots)
+        return replace(self, outputs=listed[: len(self.outputs)], updates=listed[len(self.outputs) :])
+
     def rewritten(
         self, replacements: Mapping[Node, Node], visit: Callable[[Node, Node], Node] | None = None
     ) -> "Step":
-        roots = tuple(build.substitute(self.roots, replacements, visit))
-        return replace(self, outputs=roots[: len(self.outputs)], updates=roots[len(self.outputs) :])
+        return self.with_roots(build.substitute(self.roots, replacements, visit))
 
     def to_data(self) -> dict[str, Any]:
-        """The step as JSON-ready lists, in which a node is its position in `nodes`."""
-        nodes = walk(self.inputs + self.states + self.parameters + self.roots)
-        index = {node: position for position, node in enumerate(nodes)}
-        data: dict[str, Any] = {
-            "nodes": [[n.op, [index[arg] for arg in n.args], list(n.shape), n.attr] for n in nodes],
-            "initial": list(self.initial),
-        }
-        for field in ("inputs", "states", "parameters", "outputs", "updates"):
-            data[field] = [index[node] for node in getattr(self, field)]
-        return data
+        """The step as JSON, in which a node is its position in `nodes`.
+
+        Floats are text: JSON has no infinity.
+        """
+        fields = {field: getattr(self, field) for field in LEAF_FIELDS + ROOT_FIELDS}
+        return _listed(fields) | {"version": 2, "initial": list(map(repr, self.initial))}
 
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(repr(self.to_data()).encode()).hexdigest()
 
-    @cached_property
-    def folded(self) -> tuple["Step", tuple[Node, ...]]:
-        """The step with all arithmetic on parameters alone taken out, to be done once a call.
 
-        Returns the remaining step and, for each of its parameters, the expression that gives it.
-        """
-        wanted = [root for root in self.roots if not root.batched]
-        matrices: set[Node] = set()
-        for node in walk(self.roots):
-            if node.batched:
-                wanted += [arg for arg in node.args if not arg.batched]
-                matrices.update(node.args[1:2] if node.op == "product" else ())
-
-        def source(node: Node) -> Node:
-            # A kernel reads slices and columns of a vector in place; a matrix has to be whole.
-            while node not in matrices and (node.op == "slice" or _is_flipped_vector(node)):
-                node = node.args[0]
-            return node
-
-        def has_parameter(node: Node) -> bool:
-            return node in matrices or any(below.op == "parameter" for below in walk([node]))
-
-        sources = dict.fromkeys(node for node in map(source, wanted) if has_parameter(node))
-        # Parameters that pass unchanged keep their order, so most steps take their values as given.
-        order = [node for node in self.parameters if node in sources]
-        order += [node for node in sources if node.op != "parameter"]
-        leaves = {node: leaf("parameter", index, node.shape) for index, node in enumerate(order)}
-        return replace(self.rewritten(leaves), parameters=tuple(leaves.values())), tuple(order)
+def _listed(fields: Mapping[str, tuple[Node, ...]]) -> dict[str, Any]:
+    nodes = walk(node for listed in fields.values() for node in listed)
+    index = {node: position for position, node in enumerate(nodes)}
+    rows = [[n.op.value, [index[arg] for arg in n.args], list(n.shape), _plain(n)] for n in nodes]
+    return {"nodes": rows} | {field: [index[node] for node in listed] for field, listed in fields.items()}
 
 
-def _is_flipped_vector(node: Node) -> bool:
-    return node.op == "transpose" and min(node.shape) == 1
+def _plain(node: Node) -> Any:
+    def lists(value: Any) -> Any:
+        return list(map(lists, value)) if isinstance(value, tuple) else value
+
+    if isinstance(body := node.attribute, Body):
+        return body._asdict() | _listed({"arguments": body.arguments, "results": body.results})
+    if node.op is Op.TABLE:
+        return list(map(repr, node.array.ravel().tolist()))
+    return repr(node.value) if node.op is Op.CONSTANT else lists(node.attribute)

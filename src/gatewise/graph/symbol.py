@@ -1,31 +1,62 @@
-"""The values that a cell's equations compute with. Each operation adds a node to the graph."""
+"""The values that equations compute with: nodes with NumPy's operators, indexing and methods."""
 
 import math
-import sys
+import operator as operators
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from enum import IntEnum
+from functools import partial
 from itertools import accumulate, pairwise
-from numbers import Real
-from typing import Any, NoReturn
+from numbers import Integral, Real
+from typing import Any, NoReturn, Protocol
 
-from gatewise.graph import build
+import numpy as np
+
+from gatewise.graph import build, views
 from gatewise.graph.node import Node
+from gatewise.graph.ops import Op
+from gatewise.graph.strides import Strided
 
 
 class CellError(ValueError):
-    """A cell's equations cannot be compiled. The message names the line."""
+    """A cell's equations, or the step of a scan, cannot be compiled. The message names the line."""
 
 
-class _Tracing(threading.local):
-    """Whether this thread is running a cell's equations."""
+class Kind(IntEnum):
+    """What a value would be in torch. The graph itself holds floats only."""
 
-    active = False
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
 
 
-tracing = _Tracing()
+class TorchFrontEnd(Protocol):
+    """Serves what is spelled as in torch. `gatewise.nn` installs it, so that this package needs no torch."""
 
-# The functions of `gatewise.ops` by name, which also answer to torch's and NumPy's spelling.
+    def tracing(self) -> AbstractContextManager[dict[str, Any]]:
+        """Entered while a user's cell runs. Gives the random draws that it makes, by their inputs' names."""
+
+    def keeps_gradients(self) -> bool: ...
+
+    def method(self, value: "Symbol", name: str) -> Any: ...
+
+    def call(self, function: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any: ...
+
+
+class _Context(threading.local):
+    torch: TorchFrontEnd | None = None
+    # Whether this thread is running a user's equations.
+    in_cell = False
+
+
+context = _Context()
+# The functions of `gatewise.ops` by name, which also answer to NumPy's spelling.
 FUNCTIONS: dict[str, Callable[..., "Symbol"]] = {}
+
+
+def install(front_end: TorchFrontEnd) -> None:
+    _Context.torch = front_end
 
 
 def _function(name: str) -> Callable[..., "Symbol"]:
@@ -34,48 +65,119 @@ def _function(name: str) -> Callable[..., "Symbol"]:
     return FUNCTIONS[name]
 
 
-def _foreign(value: Any) -> CellError:
-    return CellError(f"a cell cannot compute with a {type(value).__name__}; declare it with p.parameter")
+def _needs_torch(value: Any) -> bool:
+    if isinstance(value, Symbol):
+        return value.imaginary is not None
+    return isinstance(value, complex) or hasattr(value, "__torch_function__")
 
 
-def as_symbol(value: "Symbol | float") -> "Symbol":
+def as_symbol(value: Any) -> "Symbol":
     if isinstance(value, Symbol):
         return value
-    if not isinstance(value, Real):
-        raise _foreign(value)
-    return Symbol(build.constant(float(value)), 0)
+    if isinstance(value, Real):
+        kind = (
+            Kind.BOOL
+            if isinstance(value, bool)
+            else Kind.INTEGER
+            if isinstance(value, Integral)
+            else Kind.FLOAT
+        )
+        return Symbol(views.constant(float(value)), kind=kind)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return Symbol(build.table(value))
+    if context.torch and _needs_torch(value):
+        return context.torch.call(lambda tensor: tensor.clone(), [value], {})
+    raise CellError(f"a cell cannot compute with a {type(value).__name__}")
 
 
-def elementwise(op: str, *operands: "Symbol | float") -> "Symbol":
+def elementwise(op: Op, *operands: Any) -> "Symbol":
     symbols = [as_symbol(operand) for operand in operands]
-    are_tests = all(symbol.is_test for symbol in symbols)
-    if op == "add" and are_tests:
+    if any(symbol.imaginary is not None for symbol in symbols):
+        raise CellError("gatewise.ops takes real values; use torch's functions on complex ones")
+    kind = max(symbol.kind for symbol in symbols[op is Op.WHERE :])
+    if op is Op.ADD and kind is Kind.BOOL and context.in_cell:
         raise CellError("torch adds two tests as `or`; write a | b for that, or 1.0 * a + b to count them")
+    if op in (Op.LESS, Op.LESS_EQUAL, Op.EQUAL):
+        kind = Kind.BOOL
+    elif op in (Op.SUB, Op.NEG):
+        kind = max(kind, Kind.INTEGER)
+    elif op not in (Op.ADD, Op.MUL, Op.MAXIMUM, Op.WHERE, Op.DETACH):
+        kind = Kind.FLOAT
     node = build.apply(op, *(symbol.node for symbol in symbols))
-    result = Symbol(node, max(symbol.ndim for symbol in symbols), max(symbol.parts for symbol in symbols))
-    result.is_test = op in ("less", "less_equal", "equal") or (op == "mul" and are_tests)
-    return result
+    return Symbol(node, max(symbol.parts for symbol in symbols), kind)
 
 
-def _in_place(op: str) -> Callable[["Symbol", Any], "Symbol"]:
-    return lambda self, other: self.assign(elementwise(op, self, other))
+def _operator(
+    name: str, function: Callable[..., "Symbol"], *, flipped: bool = False
+) -> Callable[..., "Symbol"]:
+    def operator(self: "Symbol", other: Any) -> "Symbol":
+        a, b = (other, self) if flipped else (self, other)
+        if context.torch and (_needs_torch(a) or _needs_torch(b)):
+            return context.torch.call(getattr(operators, name), (a, b), {})
+        return function(a, b)
+
+    return operator
 
 
-def _operator(op: str, *, flipped: bool = False) -> Callable[["Symbol", Any], "Symbol"]:
-    return lambda self, other: elementwise(op, *((other, self) if flipped else (self, other)))
+def _arithmetic(name: str, function: Callable[..., "Symbol"] | Op) -> tuple[Callable[..., "Symbol"], ...]:
+    """An operator, its reflection, and its form that works in place."""
+    compute = partial(elementwise, function) if isinstance(function, Op) else function
+    plain = _operator(name, compute)
+    return plain, _operator(name, compute, flipped=True), lambda self, other: self.assign(plain(self, other))
+
+
+def _power(base: Any, exponent: Any) -> "Symbol":
+    if isinstance(base, Real) and float(base) > 0:
+        return elementwise(Op.EXP, exponent * math.log(base))
+    x, y = as_symbol(base), as_symbol(exponent)
+    if y.node.op is not Op.CONSTANT or abs(y.node.value) == math.inf:
+        size = elementwise(Op.EXP, y * elementwise(Op.LOG, abs(x.where(x != 0, 1))))
+        is_odd = elementwise(Op.ROUND, y * 0.5) * 2 != y
+        signed = (-size).where(is_odd, size).where(elementwise(Op.ROUND, y) == y, math.nan)
+        return signed.where(x < 0, size).where(x != 0, elementwise(Op.WHERE, y < 0, math.inf, y == 0))
+    x, n = x.broadcast_to(views.broadcast_shape([x.shape, y.shape])), y.node.value
+    if n <= 0:
+        return 1 / x**-n if n else elementwise(Op.WHERE, x, 1, 1)
+    if n == 0.5:
+        return elementwise(Op.SQRT, x)
+    if n % 1:
+        # The logarithm never sees a 0, which would turn the gradient there into NaN.
+        return elementwise(Op.EXP, n * elementwise(Op.LOG, x.where(x, 1))).where(x, 0)
+    return x if n == 1 else (x * x) ** (n // 2) * x if n % 2 else (x * x) ** (n // 2)
+
+
+def _matmul(left: Any, right: Any) -> "Symbol":
+    a, b = as_symbol(left), as_symbol(right)
+    # These are no products by a matrix of weights, which the dropouts look for.
+    if b.ndim == 1 and (a.ndim == 1 or a.node.batched) and a.shape[-1:] == b.shape:
+        return (a * b).sum(-1)
+    if a.ndim == 1 and b.ndim == 2 and b.node.batched and a.shape[0] == b.shape[0]:
+        return (a[:, None] * b).sum(0)
+    return Symbol(build.matmul(a.node, b.node))
+
+
+def _is_basic(key: Any) -> bool:
+    return (
+        key is None
+        or key is Ellipsis
+        or isinstance(key, slice)
+        or (isinstance(key, Integral) and key is not True and key is not False)
+    )
 
 
 class Symbol:
-    """One row's value at one step: a number, a vector or a matrix, broadcast as in NumPy.
+    """One row's value at one step, of any shape. It broadcasts as in NumPy.
 
     Unpacking one made by `p.linear(..., parts=n)`, or by arithmetic on it, gives its n equal parts.
     """
 
-    def __init__(self, node: Node, ndim: int = 1, parts: int = 0) -> None:
-        if (torch := sys.modules.get("torch")) and tracing.active and not torch.is_grad_enabled():
-            raise CellError("a cell cannot stop a gradient with torch.no_grad()")
+    def __init__(
+        self, node: Node, parts: int = 0, kind: Kind = Kind.FLOAT, imaginary: Node | None = None
+    ) -> None:
+        if context.in_cell and context.torch and not context.torch.keeps_gradients():
+            node, imaginary = (part and build.apply(Op.DETACH, part) for part in (node, imaginary))  # type: ignore[assignment]
         self._node: Node | None = node
-        self.ndim, self.parts, self.is_test = ndim, parts, False
+        self.parts, self.kind, self.imaginary = parts, kind, imaginary
         # The values that would share memory with this one, were they torch's.
         self._aliases: list[Symbol] = []
 
@@ -85,36 +187,48 @@ class Symbol:
             raise CellError("this value overlaps one that was changed in place; write x = x + y for x += y")
         return self._node
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.node.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.node.rank
+
     def assign(self, value: "Symbol") -> "Symbol":
         """An update in place: every name for this value sees it."""
         for alias in self._aliases:
             alias._node = None
-        self._node, self.ndim, self.parts, self.is_test = value.node, value.ndim, value.parts, value.is_test
-        self._aliases = []
+        self._node, self.kind, self.imaginary, self._aliases = value.node, value.kind, value.imaginary, []
         return self
 
-    def _viewed_by(self, *views: "Symbol") -> list["Symbol"]:
-        """Note that `views`, which do not overlap each other, are parts of this value."""
-        for other in [self, *self._aliases]:
-            for view in views:
-                view._aliases.append(other)
-                other._aliases.append(view)
-        return list(views)
+    def viewed_by(self, *parts: "Symbol") -> list["Symbol"]:
+        """Note that `parts`, which do not overlap each other, are views of this value."""
+        for other in [self, *self._aliases] if context.in_cell else ():
+            for part in parts:
+                part._aliases.append(other)
+                other._aliases.append(part)
+        return list(parts)
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.node.shape[2 - self.ndim :]
+    def moved(self, function: Callable[[Node], Node]) -> "Symbol":
+        """The same elements in another arrangement."""
+        return Symbol(function(self.node), 0, self.kind, self.imaginary and function(self.imaginary))
 
-    __add__, __radd__ = _operator("add"), _operator("add", flipped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", flipped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", flipped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", flipped=True)
-    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "sub", "mul", "div"))
-    __lt__, __gt__ = _operator("less"), _operator("less", flipped=True)
-    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", flipped=True)
+    __add__, __radd__, __iadd__ = _arithmetic("add", Op.ADD)
+    __sub__, __rsub__, __isub__ = _arithmetic("sub", Op.SUB)
+    __mul__, __rmul__, __imul__ = _arithmetic("mul", Op.MUL)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("truediv", Op.DIV)
+    __pow__, __rpow__, __ipow__ = _arithmetic("pow", _power)
+    __mod__, __rmod__, __imod__ = _arithmetic("mod", lambda a, b: FUNCTIONS["remainder"](a, b))
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(
+        "floordiv", lambda a, b: FUNCTIONS["floor_divide"](a, b)
+    )
+    __matmul__, __rmatmul__, _ = _arithmetic("matmul", _matmul)
+    __lt__, __gt__, _ = _arithmetic("lt", Op.LESS)
+    __le__, __ge__, _ = _arithmetic("le", Op.LESS_EQUAL)
 
     def __eq__(self, other: Any) -> "Symbol":  # type: ignore[override]
-        return elementwise("equal", self, other)
+        return elementwise(Op.EQUAL, self, other)
 
     def __ne__(self, other: Any) -> "Symbol":  # type: ignore[override]
         return ~(self == other)
@@ -129,72 +243,49 @@ class Symbol:
         return ~(~self * (other == 0))
 
     def __neg__(self) -> "Symbol":
-        return elementwise("neg", self)
+        return self * -1 if self.imaginary else elementwise(Op.NEG, self)
 
     def __abs__(self) -> "Symbol":
-        return elementwise("maximum", self, -self)
-
-    def __pow__(self, exponent: float) -> "Symbol":
-        if not isinstance(exponent, int | float):
-            raise CellError("an exponent must be a plain number; write exp(y * log(x)) for x ** y")
-        if exponent <= 0:
-            return 1 / self**-exponent if exponent else elementwise("where", self, 1, 1)
-        if exponent == 0.5:
-            return elementwise("sqrt", self)
-        if exponent % 1:
-            # The logarithm never sees a 0, which would turn the gradient there into NaN.
-            logarithm = elementwise("log", elementwise("where", self, self, 1))
-            return elementwise("where", self, elementwise("exp", exponent * logarithm), 0)
-        if exponent == 1:
-            return self
-        return (self * self) ** (exponent // 2) * self if exponent % 2 else (self * self) ** (exponent // 2)
-
-    def __rpow__(self, base: float) -> "Symbol":
-        return elementwise("exp", self * math.log(base))
-
-    def __matmul__(self, other: "Symbol") -> "Symbol":
-        left, right = self, as_symbol(other)
-        if not left.ndim or not right.ndim or left.shape[-1] != right.shape[0]:
-            raise CellError(f"shapes {left.shape} and {right.shape} cannot be multiplied with @")
-        if left.ndim == right.ndim == 2:
-            raise CellError("@ needs a vector on one side; apply the matrices to it one after the other")
-        if right.ndim == 2:
-            if right.node.batched:
-                return (left[:, None] * right).sum(0)
-            return Symbol(build.product(left.node, right.node, transposed=False))
-        if left.ndim == 1 or left.node.batched:
-            return (left * right).sum(-1)
-        return Symbol(build.product(right.node, left.node))
+        return self.abs() if self.imaginary else elementwise(Op.MAXIMUM, self, -self)
 
     @property
     def T(self) -> "Symbol":
-        return self._viewed_by(Symbol(build.transpose(self.node), 2))[0] if self.ndim == 2 else self
+        return self.viewed_by(self.moved(lambda node: views.permute(node, reversed(range(node.rank)))))[0]
+
+    def broadcast_to(self, shape: Sequence[int]) -> "Symbol":
+        return self.moved(lambda node: views.expand(node, tuple(shape)))
+
+    def reshape(self, *shape: Any) -> "Symbol":
+        sizes = shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape
+        known = math.prod(size for size in sizes if size != -1)
+        sizes = [self.node.size // known if size == -1 else size for size in sizes]
+        return self.viewed_by(self.moved(lambda node: views.reshape(node, sizes)))[0]
 
     def __getitem__(self, key: Any) -> "Symbol":
-        """x[a:b], x[i], m[:, a:b], and x[:, None] or x[None, :] to broadcast against a matrix."""
-        return self._viewed_by(self._indexed(key))[0]
+        keys = key if isinstance(key, tuple) else (key,)
+        if all(map(_is_basic, keys)):
+            return self.viewed_by(self._indexed(keys))[0]
+        if isinstance(key, Symbol) and key.kind is Kind.INTEGER and not key.ndim:
+            # torch would read such an index as a Python number.
+            return self.moved(lambda node: build.gather(node, key.where(key >= 0, key + self.shape[0]).node))
+        if context.torch is None:
+            raise CellError(f"a value cannot take the index {key}")
+        return context.torch.call(operators.getitem, (self, key), {})
 
-    def _indexed(self, key: Any) -> "Symbol":
-        whole = slice(None)
-        keys = [whole if k is Ellipsis else k for k in (key if isinstance(key, tuple) else (key,))]
-        if self.ndim == 1 and keys == [whole, None]:
-            return Symbol(build.transpose(self.node), 2)
-        if self.ndim == 1 and keys in ([None], [None, whole]):
-            return Symbol(self.node, 2)
-        if self.ndim == 1 and type(key) is int:
-            start = range(self.node.width)[key]
-            return Symbol(build.columns(self.node, start, start + 1), 0)
-        if self.ndim == 1 and isinstance(key, tuple) and key[0] is Ellipsis:
-            keys = keys[1:]
-        if not 0 < len(keys) <= self.ndim or not all(
-            isinstance(k, slice) and k.step in (None, 1) for k in keys
-        ):
+    def _indexed(self, keys: tuple) -> "Symbol":
+        missing = self.ndim - sum(key is not None and key is not Ellipsis for key in keys)
+        if missing < 0:
             raise CellError(
-                f"a value of shape {self.shape}, which has no batch axis here, cannot take the index {key}"
+                f"a value of shape {self.shape}, which has no batch axis here, cannot take the index {keys}"
             )
-        down, across = ([whole, *keys] if self.ndim == 1 else [*keys, whole])[:2]
-        node = self.node if down == whole else build.rows(self.node, *down.indices(self.node.shape[0])[:2])
-        return Symbol(build.columns(node, *across.indices(node.width)[:2]), self.ndim)
+        at = keys.index(Ellipsis) if Ellipsis in keys else len(keys)
+        old, axes, offset = iter(Strided.dense(self.shape).axes), [], 0
+        for key in (*keys[:at], *[slice(None)] * missing, *keys[at + 1 :]):
+            size, stride = (1, 0) if key is None else next(old)
+            chosen = range(size)[slice(None) if key is None else key]
+            offset += stride * (chosen.start if isinstance(chosen, range) else chosen)
+            axes += [(len(chosen), stride * chosen.step)] if isinstance(chosen, range) else []
+        return self.moved(lambda node: views.view(node, Strided.of(axes, offset)))
 
     def split(self, size: int | Sequence[int], dim: int = 0) -> list["Symbol"]:
         """As in torch: parts of `size`, the last perhaps smaller, or parts of the listed sizes."""
@@ -204,7 +295,7 @@ class Symbol:
             raise CellError(f"a value of size {whole} has no parts of sizes {list(sizes)}")
         before = (slice(None),) * (dim % self.ndim)
         bounds = pairwise(accumulate(sizes, initial=0))
-        return self._viewed_by(*(self._indexed((*before, slice(*ends))) for ends in bounds))
+        return self.viewed_by(*(self._indexed((*before, slice(*ends))) for ends in bounds))
 
     def chunk(self, chunks: int, dim: int = 0) -> list["Symbol"]:
         """As in torch: at most `chunks` parts, of which only the last may be smaller."""
@@ -215,54 +306,66 @@ class Symbol:
             raise CellError("only a value made with parts= can be unpacked; use value.chunk(n)")
         return iter(self.chunk(self.parts, -1))
 
-    def sum(self, axis: int | None = None, keepdims: bool = False) -> "Symbol":
-        if axis is not None and not -self.ndim <= axis < self.ndim:
-            raise CellError(
-                f"a value of shape {self.shape}, which has no batch axis here, has no axis {axis}"
-            )
-        if axis is None or self.ndim == 1:
-            return Symbol(build.total(build.total(self.node, 0), 1), self.ndim * keepdims)
-        node = build.total(self.node, axis % 2)
-        return Symbol(node, 2) if keepdims else Symbol(build.transpose(node) if axis % 2 else node)
+    def reduced(self, op: Op, axis: int | Sequence[int] | None, keepdims: bool) -> "Symbol":
+        axes = range(self.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+        for own in axes:
+            if not -self.ndim <= own < self.ndim:
+                raise CellError(
+                    f"a value of shape {self.shape}, which has no batch axis here, has no axis {own}"
+                )
+        result = self.moved(lambda node: build.reduce(op, node, axes, keepdims))
+        result.kind = max(self.kind, Kind.INTEGER) if op is Op.SUM else self.kind
+        return result
 
-    def mean(self, axis: int | None = None, keepdims: bool = False) -> "Symbol":
-        total = self.sum(axis, keepdims)
+    def sum(
+        self, axis: Any = None, keepdims: bool = False, *, dim: Any = None, keepdim: bool = False
+    ) -> "Symbol":
+        return self.reduced(Op.SUM, axis if dim is None else dim, keepdims or keepdim)
+
+    def mean(self, *args: Any, **keywords: Any) -> "Symbol":
+        total = self.sum(*args, **keywords)
         return total * (total.node.size / self.node.size)
 
-    def where(self, condition: "Symbol", other: "Symbol | float") -> "Symbol":
+    def where(self, condition: Any, other: Any) -> "Symbol":
         """As torch's method: this value where the condition holds, else `other`."""
-        return elementwise("where", condition, self, other)
+        return elementwise(Op.WHERE, condition, self, other)
+
+    def detach(self) -> "Symbol":
+        return self.moved(lambda node: build.apply(Op.DETACH, node))
 
     def __bool__(self) -> NoReturn:
-        raise CellError(
-            "Python's `if`, `and`, `max` and the like cannot see a traced value; use where or maximum"
-        )
+        raise CellError(NO_BRANCHES)
 
     def __float__(self) -> NoReturn:
-        raise CellError("a traced value is no Python number; use the functions of gatewise.ops")
+        raise CellError("a traced value is no Python number; use torch's functions, or those of gatewise.ops")
 
-    def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        function = _function(name)
-        return lambda *args, **keywords: function(self, *args, **keywords)
+        if context.torch and (found := context.torch.method(self, name)) is not None:
+            return found
+        return partial(_function(name), self)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> "Symbol":
-        if args and not isinstance(args[0], Symbol) and hasattr(args[0], "__torch_function__"):
-            raise _foreign(args[0])
-        keywords = {name: value for name, value in (kwargs or {}).items() if name != "inplace"}
-        if function.__name__ == "concat" and any(as_symbol(part).ndim > 1 for part in args[0]):
-            raise CellError("torch.concat joins matrices along their first axis; use gatewise.ops.concat")
-        result = _function(function.__name__)(*args, **keywords)
-        return args[0].assign(result) if (kwargs or {}).get("inplace") else result
+    def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if context.torch is None:
+            raise CellError("torch's functions work in a cell once gatewise.nn has been imported")
+        return context.torch.call(function, args, kwargs or {})
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any) -> "Symbol":
         if method != "__call__":
             raise CellError(f"a cell cannot use np.{ufunc.__name__}.{method}")
-        # NumPy hands over its scalars as arrays without axes.
-        args = tuple(
-            arg if isinstance(arg, Symbol) or getattr(arg, "ndim", True) else arg.item() for arg in args
-        )
-        arithmetic = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}.get(ufunc.__name__)
-        return elementwise(arithmetic, *args) if arithmetic else _function(ufunc.__name__)(*args)
+        name = _UFUNCS.get(ufunc.__name__, ufunc.__name__)
+        function = FUNCTIONS.get(name) or getattr(operators, name, None) or _function(name)
+        return function(*map(as_symbol, args))
+
+
+NO_BRANCHES = "Python's `if`, `and`, `max` and the like cannot see a traced value; use where or maximum"
+_UFUNCS = {
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "truediv",
+    "power": "pow",
+    "absolute": "abs",
+    "negative": "neg",
+}

@@ -1,5 +1,7 @@
 """Recurrent layers for PyTorch."""
 
+from gatewise.capture.torch.cells import TorchForCells
+from gatewise.graph import symbol
 from gatewise.nn.accelerate import accelerated_subclass_instance
 from gatewise.nn.cells import GRUCell, LSTMCell, RNNCell
 from gatewise.nn.directions import Directions
@@ -19,6 +21,8 @@ __all__ = [
     "Recurrent",
     "accelerated_subclass_instance",
 ]
+
+symbol.install(TorchForCells())
 
 # Pickles name the public path, so that files can move.
 for _name in __all__:

@@ -11,6 +11,7 @@ from torch.fx import Proxy
 
 from gatewise import cells
 from gatewise.backends.batch import Batch
+from gatewise.capture.torch.tracer import is_tracing
 from gatewise.compat import is_placeholder, untraced
 from gatewise.graph.cell import Cell
 from gatewise.nn._execution.guard_cache import recall, remember
@@ -31,7 +32,7 @@ from gatewise.nn._torch.fx import as_one_node
 @lru_cache(maxsize=512)
 def _prepared(cell: Cell, input_size: int, hidden_size: int, bias: bool, bfloat16: bool) -> PreparedCall:
     traced = cell.trace(input_size, hidden_size, bias)
-    step = step_for(traced, ("state_only",)).folded[0]
+    step = step_for(traced, ("state_only",))
     return PreparedCall([step], traced.state_shapes, 1, state_axes=1, bfloat16=bfloat16)
 
 
@@ -84,7 +85,7 @@ class SingleStep(torch.nn.RNNCellBase):
         """Other devices have kernels of torch's own, and a trace should load without gatewise."""
         unusual = input.layout is not torch.strided or not (self.input_size and self.hidden_size)
         one_bias = any(weight is None for weight in weights)
-        return unusual or one_bias or not input.is_cpu or torch.jit.is_tracing()
+        return unusual or one_bias or not input.is_cpu or torch.jit.is_tracing() or is_tracing()
 
     def _check_and_run(
         self, input: Tensor, given: list[Tensor], weights: list[Tensor]

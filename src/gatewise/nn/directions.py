@@ -36,9 +36,11 @@ class Directions(torch.nn.Module):
 
     def _flipped(self, x: Tensor, lengths: Any) -> Tensor:
         """Each row reversed within its own length."""
+        if lengths is None:
+            return x.flip(int(self.batch_first))
         x = x.transpose(0, int(self.batch_first))
         steps = torch.arange(x.shape[0], device=x.device)[:, None]
-        ends = torch.as_tensor([x.shape[0]] if lengths is None else lengths, device=x.device)
+        ends = torch.as_tensor(lengths, device=x.device)
         sources = torch.where(steps < ends, ends - 1 - steps, steps)
         return x.take_along_dim(sources[..., None], 0).transpose(0, int(self.batch_first))
 

@@ -78,7 +78,7 @@ def gradient_flow(
     data = sequences.data = sequences.data.detach().requires_grad_()
     batch, directions, states = sequences.batch, 1 + twin.bidirectional, twin.traced_layers()[0].step.states
     probes = [
-        {f"probe.{node.attr}": data.new_zeros(*batch.shape, node.size).requires_grad_() for node in states}
+        {f"probe.{node.name}": data.new_zeros(*batch.shape, node.size).requires_grad_() for node in states}
         for _ in range(twin.num_layers * directions)
     ]
     output = stack.run(sequences, call, ("probes",), probes)[0][-1][0].flatten(0, -2)
@@ -90,4 +90,4 @@ def gradient_flow(
     leaves = [data, *(probe for found in probes for probe in found.values())]
     gradients = torch.autograd.grad(total, leaves, materialize_grads=True)  # type: ignore[arg-type]
     norms = (sequences.like_input(_norm(gradient)) for gradient in gradients)
-    return GradientFlow(next(norms), [{node.attr: next(norms) for node in states} for _ in probes])
+    return GradientFlow(next(norms), [{node.name: next(norms) for node in states} for _ in probes])

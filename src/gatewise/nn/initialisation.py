@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gatewise.graph.cell import Traced
-from gatewise.graph.options import gate_biases
 from gatewise.graph.parameters import Initialiser
+from gatewise.graph.passes.options import gate_biases
 from gatewise.nn._execution.options import Options, recurrent_matrices
 
 
@@ -40,7 +40,7 @@ def apply_options(traced: Traced, tensors: Mapping[str, Tensor], options: Option
     if options.forget_bias is None and options.chrono is None:
         return
     keep, write = traced.cell.keep, traced.cell.write
-    size = traced.value(keep or write or "").width
+    size = traced.value(keep or write or "").size
     if options.chrono is None:
         bias = torch.full((size,), options.forget_bias or 0.0, dtype=torch.float64)
         # A cell without a gate of its own for keeping forgets as much as it writes.

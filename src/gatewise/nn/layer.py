@@ -204,12 +204,11 @@ class Layer(torch.nn.Module):
                 return tuple.__new__(type(input), (y, *input[1:])) if is_packed else y, as_state(states)
         result = self._general_forward(Call(input, hx, lengths, None, None, {}), weights)
         steps = [step_for(traced, ()) for traced in config.layers]
-        takes_weights_as_given = all(len(s.inputs) == 1 and s.folded[1] == s.parameters for s in steps)
-        if not prepared and (is_packed or x.dim() == 3) and takes_weights_as_given:
+        has_one_input = all(len(step.inputs) == 1 for step in steps)
+        if not prepared and (is_packed or x.dim() == 3) and has_one_input:
             loose = {0: range(x.dim() - 1)} | dict.fromkeys(range(1, 1 + len(given)), range(1, 2))
-            folded = [step.folded[0] for step in steps]
             remember(
-                key, tensors, loose, PreparedCall(folded, config.layers[0].state_shapes, self._directions)
+                key, tensors, loose, PreparedCall(steps, config.layers[0].state_shapes, self._directions)
             )
         return result
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gatewise.graph.cell import Traced
 from gatewise.graph.node import walk
+from gatewise.graph.ops import Op
 from gatewise.nn.gradient_flow import gradient_flow
 from gatewise.nn.layer import Layer
 from gatewise.report.readings import Reading, as_call, traces
@@ -55,7 +56,7 @@ def direction_names(name: str, layer: Layer) -> list[str]:
 
 
 def gate_names(traced: Traced) -> list[str]:
-    return [name for name in traced.shown if traced.value(name).op == "sigmoid"]
+    return [name for name in traced.shown if traced.value(name).base.op is Op.SIGMOID]
 
 
 def measure(name: str, layer: Layer, sample: Sequence[Reading]) -> list[Health]:
@@ -155,12 +156,12 @@ def _first_half(left: np.ndarray) -> float:
 
 def _saturated(traced: Traced, values: dict[str, Tensor], units: int) -> np.ndarray:
     """Looks at the values that come out of a tanh, and at the states that go into one."""
-    squashed = {node.args[0] for node in walk(traced.step.roots) if node.op == "tanh"}
+    squashed = {node.args[0].base for node in walk(traced.step.roots) if node.op is Op.TANH}
     found = np.zeros(units, bool)
     for name, value in values.items():
-        node = traced.value(name)
-        if value.shape[1] == units and (node.op == "tanh" or node in squashed):
-            found |= _share((value if node.op == "tanh" else value.tanh()).abs() > _FLAT) >= _MOSTLY
+        node = traced.value(name).base
+        if value.shape[1] == units and (node.op is Op.TANH or node in squashed):
+            found |= _share((value if node.op is Op.TANH else value.tanh()).abs() > _FLAT) >= _MOSTLY
     return found
 
 

@@ -1,58 +1,104 @@
-"""A whole network without torch: one step, and its weights as NumPy arrays."""
+"""A whole network without torch: one step, its weights as NumPy arrays, and how it is called."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gatewise.backends.cpu.stream.layout import Layout
-from gatewise.backends.cpu.target import KernelConfig
+from gatewise.backends.cpu.stream.arrays import MAX_ARRAYS, MAX_AXES
+from gatewise.backends.cpu.stream.program import InputSpec, StreamProgram
+from gatewise.backends.cpu.target import KernelConfig, Storage
 from gatewise.errors import InputError, ModelFileError
+from gatewise.graph.evaluate import with_numpy
+from gatewise.graph.node import Node, walk
+from gatewise.graph.ops import Op
+from gatewise.graph.passes.lowering import lower
 from gatewise.graph.step import Step
 from gatewise.outputs import StrPath
-from gatewise.runtime import folding, stored_graph
+from gatewise.runtime import migration, stored_graph
 from gatewise.runtime.modelfile import ModelFile, interpreting
 
 KIND = "network"
-PRECISIONS = ("float32", "int8")
+PRECISIONS = ("float32", "float16", "int8")
+# The graph holds integers as floats, which are exact up to here.
+LARGEST_INTEGER = 1 << 24
+_TYPES = ("float32", "int64", "bool")
 
 
 class UnsupportedError(InputError):
     """A network does something that cannot be streamed or exported. The message names it."""
 
 
+class Port(NamedTuple):
+    """An input or output of one stream at one step. `time_axis` has size 1 in `shape`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    default: float | None = None
+    time_axis: int | None = None
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
-    """model = gatewise.load("model.safetensors"); gatewise.Stream(model)
+    """A network that a `Stream` runs. `gatewise.load` gives one, and so does `stream.model`.
 
-    The step has one output. Its first input is the frame, or if `embedding` names a weight, the row of that
-    table which a token picks. Its other inputs, such as `elapsed`, may have `defaults`. A state starts from
-    the weight that `starts` names for it, or else from the step's initial value. The `backward` states belong
-    to layers that read a sequence from its end.
+        model = gatewise.load("model.safetensors")
+        first, second = gatewise.Stream(model), gatewise.Stream(model)  # one copy of the weights
+
+    - `inputs` and `outputs` describe those of `step`. Unless the model `is_shaped`, as one made with
+      `example=` is, each is a vector, and there is one output.
+    - A state starts from the weight that `starts` names for it, or else from the step's initial value.
+    - The `backward` states belong to layers that read a sequence from its end.
     """
 
     step: Step
     weights: Mapping[str, np.ndarray]
-    embedding: str | None = None
-    defaults: Mapping[str, float] = field(default_factory=dict)
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    is_shaped: bool = False
     starts: Mapping[str, str] = field(default_factory=dict)
     backward: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
-        step = self.step
-        if len(step.outputs) != 1 or any(node.shape[0] != 1 for node in (step.inputs[0], *step.outputs)):
-            raise ValueError("a model has one output, and both that and its frame are vectors")
-        states = {node.attr: node for node in step.states}
+        step, ports = self.step, (*self.inputs, *self.outputs)
+        if not (
+            self.inputs
+            and self.outputs
+            and len(ports) <= MAX_ARRAYS
+            and (self.is_shaped or len(self.outputs) == 1)
+        ):
+            raise ValueError(f"a model has inputs and outputs, and at most {MAX_ARRAYS} of both together")
+        for port, node in zip(ports, (*step.inputs, *step.outputs), strict=True):
+            is_sound = type(port.name) is str and port.dtype in _TYPES and len(port.shape) < MAX_AXES
+            is_sound = is_sound and port.time_axis in (
+                None,
+                *(a for a, size in enumerate(port.shape) if size == 1),
+            )
+            if not (
+                is_sound
+                and all(type(size) is int and size > 0 for size in port.shape)
+                and port.size == node.size
+            ):
+                raise ValueError(f"the input or output {port.name!r} does not fit the graph")
+        is_plain = all(node.op is Op.INPUT for node in step.inputs) and all(
+            p.dtype == "float32" for p in self.inputs if p.default is not None
+        )
+        if not is_plain or any(type(node.name) is not str for node in step.states):
+            raise ValueError("its inputs or states are of the wrong kind")
+        states = {node.name: node for node in step.states}
         if not self.backward <= states.keys():
             raise ValueError("its backward states are not among its states")
-        needed = [(node.attr, node.size) for node in step.parameters]
-        needed += [(weight, states[name].size) for name, weight in self.starts.items()]
-        if self.embedding is not None:
-            needed.append((self.embedding, max(1, self.vocabulary) * step.inputs[0].size))
-        for name, size in needed:
+        needed = [(node.name, node.size) for node in step.parameters]
+        for name, size in needed + [(weight, states[name].size) for name, weight in self.starts.items()]:
             weight = self.weights[name]
             if weight.dtype != np.float32 or weight.size != size:
                 raise ValueError(f"{name} should be {size} of float32, not {weight.size} of {weight.dtype}")
@@ -61,25 +107,46 @@ class Model:
 
     def __repr__(self) -> str:
         frame = f"{self.vocabulary} tokens" if self.vocabulary else f"{self.input_size} features"
-        return f"<Model from {frame} to {self.output_size}, with a state of {self.state_size}>"
+        ends = [", ".join(f"{p.name} {p.shape}" for p in ports) for ports in (self.inputs, self.outputs)]
+        source, result = ends if self.is_shaped else (frame, self.output_size)
+        return f"<Model from {source} to {result}, with a state of {self.state_size}>"
+
+    @cached_property
+    def bounds(self) -> list[tuple[int, int] | None]:
+        """For each integer input, its lowest value and the first that is too high."""
+        lookups = [node.args for node in walk(self.step.roots) if node.op is Op.GATHER]
+        found: list[tuple[int, int] | None] = []
+        for port, node in zip(self.inputs, self.step.inputs, strict=True):
+            rows = [
+                table.shape[0] for table, index in lookups if index.base is node and index.size == node.size
+            ]
+            found.append(
+                None
+                if port.dtype != "int64"
+                else (0, min(rows))
+                if rows
+                else (-LARGEST_INTEGER, LARGEST_INTEGER)
+            )
+        return found
 
     @property
     def vocabulary(self) -> int:
-        """The number of tokens, or 0 if frames are floats."""
-        return 0 if self.embedding is None else len(self.weights[self.embedding])
+        """The number of tokens, or 0 if frames are not token ids."""
+        low, high = self.bounds[0] or (0, 0)
+        return 0 if low else high
 
-    @cached_property
+    @property
     def input_size(self) -> int:
-        return 1 if self.vocabulary else self.step.inputs[0].size
+        return self.inputs[0].size
 
-    @cached_property
+    @property
     def output_size(self) -> int:
-        return self.step.outputs[0].size
+        return self.outputs[0].size
 
-    @cached_property
+    @property
     def extra_inputs(self) -> dict[str, int]:
-        """The size of each input besides the frame."""
-        return {node.attr: node.size for node in self.step.inputs[1:]}
+        """The size of each input besides the first."""
+        return {port.name: port.size for port in self.inputs[1:]}
 
     @property
     def state_size(self) -> int:
@@ -90,7 +157,7 @@ class Model:
         """Where each named state lies in a row of `Stream.state`."""
         ends = accumulate(node.size for node in self.step.states)
         return {
-            node.attr: slice(end - node.size, end) for node, end in zip(self.step.states, ends, strict=True)
+            node.name: slice(end - node.size, end) for node, end in zip(self.step.states, ends, strict=True)
         }
 
     def initial_state(self) -> np.ndarray:
@@ -106,33 +173,64 @@ class Model:
                 "have not arrived yet. Stream.run takes a whole sequence"
             )
 
-    def packed(self, format: KernelConfig, precision: str) -> tuple[Layout, np.ndarray]:
-        """The layout of a streaming kernel, and the weights as that reads them."""
+    def values(self, nodes: tuple[Node, ...] | list[Node]) -> list[np.ndarray]:
+        """Of nodes that depend on the weights alone."""
+        return with_numpy(nodes, lambda node: self.weights[node.name].reshape(node.shape))
+
+    def packed(self, config: KernelConfig, precision: str) -> tuple[StreamProgram, np.ndarray]:
+        """What a streaming kernel is made from, and the weights as that reads them."""
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
-        folded, expressions = self.step.folded
-        defaults = tuple(float(self.defaults.get(name, 0)) for name in self.extra_inputs)
-        layout = Layout(folded, format, self.vocabulary, defaults, precision == "int8")
-        table = None if self.embedding is None else self.weights[self.embedding]
-        return layout, layout.pack(folding.evaluate(expressions, self.weights), table)
+        lowered = lower(self.step)
+        specs = [
+            InputSpec(bounds, port.default) for bounds, port in zip(self.bounds, self.inputs, strict=True)
+        ]
+        program = StreamProgram(lowered.step, config, Storage(precision), specs)
+        values = dict(zip(lowered.step.parameters, self.values(lowered.expressions), strict=True))
+        return program, program.weights.pack(values)
 
     def description(self) -> dict[str, Any]:
         """All but the weights, as JSON."""
+
+        def plain(port: Port) -> dict[str, Any]:
+            return port._asdict() | {
+                "shape": list(port.shape),
+                "default": None if port.default is None else repr(float(port.default)),
+            }
+
         return {
-            "step": stored_graph.to_data(self.step),
-            "embedding": self.embedding,
-            "defaults": {name: repr(float(value)) for name, value in self.defaults.items()},
+            "step": self.step.to_data(),
+            "inputs": list(map(plain, self.inputs)),
+            "outputs": list(map(plain, self.outputs)),
+            "is_shaped": self.is_shaped,
             "starts": dict(self.starts),
             "backward": sorted(self.backward),
         }
 
     @classmethod
     def described(cls, network: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> "Model":
+        """From a description of any format."""
+        step = stored_graph.from_data(network["step"])
+        if "inputs" not in network:
+            step, network = migration.network_of_format_1(step, network, weights)
+        inputs, outputs = (
+            tuple(
+                Port(
+                    **own
+                    | {"shape": tuple(own["shape"]), "default": own["default"] and float(own["default"])}
+                )
+                for own in network[side]
+            )
+            for side in ("inputs", "outputs")
+        )
+        if any(not isinstance(port.default, float | None) for port in inputs):
+            raise ValueError("a default is not a number")
         return cls(
-            stored_graph.from_data(network["step"]),
+            step,
             weights,
-            network["embedding"],
-            {name: float(value) for name, value in network["defaults"].items()},
+            inputs,
+            outputs,
+            bool(network["is_shaped"]),
             dict(network["starts"]),
             frozenset(network["backward"]),
         )

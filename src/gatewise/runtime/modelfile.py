@@ -18,7 +18,7 @@ import safetensors.numpy
 from gatewise.errors import ModelFileError
 from gatewise.outputs import StrPath, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_FILE_BYTES = 8 << 30
 _METADATA_KEY = "gatewise"
 _LENGTH_BYTES = 8

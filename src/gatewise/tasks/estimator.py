@@ -17,9 +17,11 @@ from gatewise.data.io.writing import check_table_output, table_chunks
 from gatewise.data.options import ReadOptions
 from gatewise.data.table.table import Table, concatenated
 from gatewise.errors import InputError
+from gatewise.nn import Recurrent
 from gatewise.outputs import StrPath, check_output
 from gatewise.runtime.model import Model, UnsupportedError
 from gatewise.runtime.modelfile import ModelFile, interpreting
+from gatewise.runtime.stored_cell import StoredCell, describe_cell
 from gatewise.tasks.checkpoint import Checkpoint, fingerprint
 from gatewise.tasks.declared_sizes import AllocationLimit
 from gatewise.tasks.devices import find_device, seeded, suited_precision, working_on
@@ -28,7 +30,6 @@ from gatewise.tasks.history import History, Progress
 from gatewise.tasks.objective import Examples, Objective, in_batches
 from gatewise.tasks.processes import Processes, is_first, joined
 from gatewise.tasks.settings import Settings
-from gatewise.tasks.stored_cell import StoredCell, describe_cell
 from gatewise.tasks.trainer import Trainer
 
 log = logging.getLogger("gatewise")
@@ -167,9 +168,11 @@ class Estimator:
         check_output(path, self._inputs)
         weights = {name: weight.numpy(force=True) for name, weight in self.network.state_dict().items()}
         cell = self.settings.cell
+        layers = [own for own in self.network.modules() if isinstance(own, Recurrent) and own.cell is cell]
+        uses = [(traced, layer.hidden_size) for layer in layers for traced in layer.traced_layers()]
         config = {
             "settings": self.settings.lasting(),
-            "cell": None if isinstance(cell, str) else describe_cell(cell, self.network),
+            "cell": None if isinstance(cell, str) else describe_cell(cell, uses),
             "schema": self.schema,
             "history": self.history.description(),
         }

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gatewise.capture.torch.modules import to_model
+from gatewise.capture.torch.chains import to_model
 from gatewise.data.ragged import Ragged, length_batches
 from gatewise.data.table.table import Table
 from gatewise.data.text.corpus import encode_corpus, read_corpus

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gatewise.capture.torch.modules import to_model
+from gatewise.capture.torch.chains import to_model
 from gatewise.data.ragged import Ragged
 from gatewise.data.signal.answers import answers_in_table, given_answers
 from gatewise.data.signal.signals import Signals, read_signals

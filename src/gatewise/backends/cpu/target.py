@@ -1,12 +1,21 @@
 """What the generator knows about a processor. Only `host` looks at the machine that it runs on."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
+
+from gatewise.graph.strides import is_dynamic
+
+
+def round_up(size: int, multiple: int) -> int:
+    """A dynamic size gets enough to spare for any length."""
+    return size + multiple if is_dynamic(size) else -(-size // multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,16 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def needs_square_root(self) -> bool:
+        """Whether the processor may lack the instruction."""
+        return not (self.is_x86 or self.is_arm64 or self.triple.startswith("wasm"))
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
     def has_bfloat16(self) -> bool:
-        return "+avx512bf16" in self.features.split(",")
+        return self.has("avx512bf16")
 
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()
@@ -51,20 +68,33 @@ class Target:
         )
 
 
+class Storage(StrEnum):
+    """How the factors of a product are held."""
+
+    FLOAT = "float32"  # or float64, if that is the kernel's type
+    BFLOAT16 = "bfloat16"  # both factors
+    FLOAT16 = "float16"  # the weights, with a scale for each column
+    INT8 = "int8"  # the same; what they multiply has 16 bits and a scale for each row
+
+    @property
+    def is_scaled(self) -> bool:
+        """Then a slot of weights has 16 bits."""
+        return self in (Storage.FLOAT16, Storage.INT8)
+
+
 @dataclass(frozen=True)
 class KernelConfig:
     """A target with the size of its floats, and the register tile that follows from the two."""
 
     target: Target
     itemsize: int
-    # Whether the factors of products are rounded to bfloat16, and held in pairs along the sum.
-    bfloat16: bool = False
+    storage: Storage = Storage.FLOAT
 
     tile_rows = 6
 
     def slots(self, depth: Any) -> Any:
-        """The floats' places that `depth` terms of a sum take in a factor."""
-        return (depth + 1) // 2 if self.bfloat16 else depth
+        """The slots that `depth` terms of a sum take in a factor. Some types hold two terms in one."""
+        return (depth + 1) // 2 if self.storage in (Storage.BFLOAT16, Storage.INT8) else depth
 
     @property
     def lanes(self) -> int:
@@ -79,6 +109,10 @@ class KernelConfig:
     def panel(self) -> int:
         """The columns of a tile."""
         return self.tile_vectors * self.lanes
+
+    def pitch(self, width: int) -> int:
+        """The columns in each row of a packed matrix's panels."""
+        return min(self.panel, round_up(width, self.lanes))
 
     @property
     def line(self) -> int:
@@ -112,3 +146,7 @@ def host(limit: str = "") -> Target:
 
 def _cache_bytes(index: int) -> int:
     return int(Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text().rstrip("K\n")) << 10
+
+
+def default_target() -> Target:
+    return host(os.environ.get("GATEWISE_CPU", ""))

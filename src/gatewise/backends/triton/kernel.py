@@ -15,12 +15,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gatewise.backends.triton.layout import Home, Layout, Slot, loaded
+from gatewise.backends.triton.layout import Home, Layout, Slot
 from gatewise.backends.triton.loops import emit_loop
 from gatewise.backends.triton.products import emit_product
 from gatewise.backends.triton.source import Source
 from gatewise.graph.node import Node
-from gatewise.graph.schedule import Stage
+from gatewise.graph.planning.schedule import Loop, Stage
 
 # 256 threads may each have all 255 registers.
 OPTIONS = {"num_warps": 8, "num_stages": 3, "enable_fp_fusion": True}
@@ -95,10 +95,11 @@ def _emit_stages(source: Source, layout: Layout, stages: Sequence[Stage], precis
 
     for stage in stages:
         for product in stage.products:
-            meet(product.node.args, [product.place])
+            meet(product.node.args, product.targets)
             emit_product(source, layout, product, precision, is_interpreted())
         for loop in stage.loops:
-            meet(loaded(loop), [write.place for write in loop.writes])
+            assert isinstance(loop, Loop)
+            meet(loop.loaded, loop.targets)
             emit_loop(source, layout, loop)
     source.line("tl.debug_barrier()")
 

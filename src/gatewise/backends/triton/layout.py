@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from gatewise.graph.node import VIEWS, Node, viewed
-from gatewise.graph.plan import Plan
-from gatewise.graph.schedule import Loop, Phase, Scope, Stage
+from gatewise.graph.node import Node
+from gatewise.graph.ops import Op
+from gatewise.graph.planning.plan import Plan
+from gatewise.graph.planning.schedule import Phase, Scope, Stage
 
 
 class Slot(StrEnum):
@@ -27,13 +28,13 @@ class Slot(StrEnum):
 
 
 _LEAVES = {
-    **dict.fromkeys(("input", "flag", "output", "output_gradient", "input_gradient"), Slot.PLACE),
-    "mask": Slot.SEQUENCE,
-    "parameter": Slot.SHARED,
-    "saved": Slot.TOKEN,
-    "running_sum": Slot.LANE,
-    "carry": Slot.AFTER,
-    "next_carry": Slot.BEFORE,
+    **dict.fromkeys((Op.INPUT, Op.FLAG, Op.OUTPUT, Op.OUTPUT_GRADIENT, Op.INPUT_GRADIENT), Slot.PLACE),
+    Op.MASK: Slot.SEQUENCE,
+    Op.PARAMETER: Slot.SHARED,
+    Op.SAVED: Slot.TOKEN,
+    Op.RUNNING_SUM: Slot.LANE,
+    Op.CARRY: Slot.AFTER,
+    Op.NEXT_CARRY: Slot.BEFORE,
 }
 
 
@@ -51,38 +52,30 @@ Home = Node | Carry
 
 
 class Location(NamedTuple):
-    """Element (i, j) of a value is `offset + i * distance + j` in its slot of the tensor `home`."""
+    """A value starts at `offset` in its slot of the tensor `home`."""
 
     home: Home
     slot: Slot
     offset: int
-    distance: int
-
-
-def loaded(loop: Loop) -> list[Node]:
-    """The values that `loop` takes from memory."""
-    computed = set(loop.nodes)
-    operands = [arg for node in loop.nodes for arg in node.args] + [write.value for write in loop.writes]
-    return [node for node in dict.fromkeys(operands) if node not in computed and node.op != "constant"]
 
 
 def touched(stages: Iterable[Stage]) -> Iterator[Node]:
     """All that `stages` read or write, except the matrices of products."""
     for stage in stages:
-        for node, place in stage.products:
-            yield from (node.args[0], *node.args[2:], place)
+        for node, targets in stage.products:
+            yield from (node.args[0], *node.args[2:], *targets)
         for loop in stage.loops:
-            yield from (*loaded(loop), *(write.place for write in loop.writes))
+            yield from (*loop.loaded, *loop.targets)
 
 
 class Layout:
     def __init__(self, plan: Plan) -> None:
         self.plan, stages = plan, plan.schedule.stages
         factors = [
-            factor for pairs in plan.weight_gradient_factors.values() for pair in pairs for factor in pair
+            factor for pairs in plan.weight_gradient_factors.values() for pair in pairs for factor in pair[:2]
         ]
         later = [*touched(stages[Phase.BACKWARD] + stages[Phase.AFTER]), *factors]
-        self.keeps_history = any(viewed(node).op == "state" for node in later)
+        self.keeps_history = any(node.base.op is Op.STATE for node in later)
         everything = [*touched(stages[Phase.BEFORE] + stages[Phase.FORWARD]), *later]
         self.slots = {location.home: location.slot for location in map(self.locate, everything)}
         # Phases that take all tokens at once have lanes of their own, whatever the number of rows.
@@ -91,21 +84,16 @@ class Layout:
         }
 
     def locate(self, node: Node) -> Location:
-        if node.op in VIEWS:
-            whole = self.locate(node.args[0])
-            if node.op == "slice":
-                return whole._replace(offset=whole.offset + node.attr)
-            return whole._replace(distance=node.width)
-        return Location(*self._home(node), 0, node.width)
+        return Location(*self._home(node.base), node.strided.offset)
 
     def _home(self, node: Node) -> tuple[Home, Slot]:
         states = self.plan.step.states
-        if node.op == "state":
+        if node.op is Op.STATE:
             return node, Slot.TOKEN if self.keeps_history else Slot.BEFORE
-        if node.op == "next_state":
-            return states[node.attr], Slot.FOLLOWING if self.keeps_history else Slot.AFTER
-        if node.op in ("carry", "next_carry"):
-            return Carry(states[node.attr]), _LEAVES[node.op]
+        if node.op is Op.NEXT_STATE:
+            return states[node.index], Slot.FOLLOWING if self.keeps_history else Slot.AFTER
+        if node.op in (Op.CARRY, Op.NEXT_CARRY):
+            return Carry(states[node.index]), _LEAVES[node.op]
         if not node.args:
             return node, _LEAVES[node.op]
         return node, Slot.TOKEN if self.plan.schedule.buffers[node] is Scope.BLOCK else Slot.LANE

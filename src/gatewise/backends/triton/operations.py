@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gatewise.backends.triton.source import Source
+from gatewise.graph.ops import Op
 
 
 def _tanh(source: Source, x: str) -> str:
@@ -22,28 +23,39 @@ def _softplus(source: Source, x: str) -> str:
     return f"tl.where({x} > 0, {x}, 0.0) + {rest}"
 
 
+def _round(source: Source, x: str) -> str:
+    below = source.let(f"tl.floor({x})")
+    rest, is_odd = source.let(f"{x} - {below}"), source.let(f"tl.floor({below} * 0.5) * 2.0 < {below}")
+    return f"tl.where(({rest} > 0.5) | (({rest} == 0.5) & {is_odd}), {below} + 1.0, {below})"
+
+
 def _plain(template: str) -> Callable[..., str]:
     return lambda source, *args: template.format(*args)
 
 
 # (the source so far, *the arguments' names) -> an expression
-OPERATIONS: dict[str, Callable[..., str]] = {
-    "add": _plain("{} + {}"),
-    "sub": _plain("{} - {}"),
-    "mul": _plain("{} * {}"),
-    "div": _plain("{} / {}"),
-    "neg": _plain("{} * -1.0"),
-    "exp": _plain("tl.exp({})"),
-    "log": _plain("tl.log({})"),
-    "sqrt": _plain("tl.sqrt_rn({})"),
-    "sigmoid": _plain("1.0 / (1.0 + tl.exp({} * -1.0))"),
-    "tanh": _tanh,
-    "softplus": _softplus,
-    "maximum": _plain("tl.maximum({}, {}, tl.PropagateNan.ALL)"),
-    "less": _plain("({} < {}).to(tl.float32)"),
-    "less_equal": _plain("({} <= {}).to(tl.float32)"),
-    "equal": _plain("({} == {}).to(tl.float32)"),
+OPERATIONS: dict[Op, Callable[..., str]] = {
+    Op.ADD: _plain("{} + {}"),
+    Op.SUB: _plain("{} - {}"),
+    Op.MUL: _plain("{} * {}"),
+    Op.DIV: _plain("{} / {}"),
+    Op.NEG: _plain("{} * -1.0"),
+    Op.EXP: _plain("tl.exp({})"),
+    Op.LOG: _plain("tl.log({})"),
+    Op.SQRT: _plain("tl.sqrt_rn({})"),
+    Op.SIGMOID: _plain("1.0 / (1.0 + tl.exp({} * -1.0))"),
+    Op.TANH: _tanh,
+    Op.SOFTPLUS: _softplus,
+    Op.MAXIMUM: _plain("tl.maximum({}, {}, tl.PropagateNan.ALL)"),
+    Op.LESS: _plain("({} < {}).to(tl.float32)"),
+    Op.LESS_EQUAL: _plain("({} <= {}).to(tl.float32)"),
+    Op.EQUAL: _plain("({} == {}).to(tl.float32)"),
     # Not `!= 0`: NaN counts as true, whichever way a version of Triton compares it.
-    "where": _plain("tl.where({0} == 0, {2}, {1})"),
-    "broadcast": _plain("{}"),
+    Op.WHERE: _plain("tl.where({0} == 0, {2}, {1})"),
+    Op.COPY: _plain("{}"),
+    Op.DETACH: _plain("{}"),
+    Op.ERF: _plain("tl.erf({})"),
+    Op.SIN: _plain("tl.sin({})"),
+    Op.COS: _plain("tl.cos({})"),
+    Op.ROUND: _round,
 }

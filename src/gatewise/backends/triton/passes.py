@@ -24,6 +24,7 @@ from gatewise.backends.triton.program import (
 )
 from gatewise.backends.triton.tokens import Tokens
 from gatewise.graph.node import Node, leaf
+from gatewise.graph.ops import Op
 from gatewise.graph.step import Step
 
 
@@ -41,7 +42,7 @@ class Passes(NamedTuple):
         program = forward_program(step, self.precision, saving)
         saved = self.leaves[0].new_empty(sum(self._saved_sizes())) if saving else None
         outputs = [self._by_place(node) for node in step.outputs]
-        memory = self._run(program, _numbered("output", step.outputs, outputs), saved)
+        memory = self._run(program, _numbered(Op.OUTPUT, step.outputs, outputs), saved)
         ending = tokens.count + tokens.unsorted if program.layout.keeps_history else tokens.ending
         return outputs, [memory[state].index_select(0, ending) for state in step.states], saved
 
@@ -55,10 +56,10 @@ class Passes(NamedTuple):
         """The gradients of the initial states, and those of the `wanted` inputs and parameters."""
         step, tokens = self.step, self.tokens
         program = backward_program(step, self.precision, wanted)
-        memory = _numbered("output_gradient", step.outputs, output_gradients)
-        found = {node: self._by_place(node) for node in wanted if node.op == "input"}
+        memory = _numbered(Op.OUTPUT_GRADIENT, step.outputs, output_gradients)
+        found = {node: self._by_place(node) for node in wanted if node.op is Op.INPUT}
         for node, by_place in found.items():
-            memory[leaf("input_gradient", step.inputs.index(node), node.shape)] = by_place
+            memory[leaf(Op.INPUT_GRADIENT, step.inputs.index(node), node.shape)] = by_place
         for state, gradient in zip(step.states, final_gradients, strict=True):
             memory[Carry(state)] = carry = self._blank(2 * tokens.rows, state.size, zeros=gradient is None)
             if gradient is not None:
@@ -66,7 +67,7 @@ class Passes(NamedTuple):
                 for half in carry.chunk(2):
                     half.index_copy_(0, tokens.unsorted, gradient)
         memory = self._run(program, memory, saved)
-        found |= {node: self._summed(program, node, memory) for node in wanted if node.op == "parameter"}
+        found |= {node: self._summed(program, node, memory) for node in wanted if node.op is Op.PARAMETER}
         return [memory[Carry(state)].index_select(0, tokens.unsorted) for state in step.states], found
 
     def _blank(self, slots: int, size: int, *, zeros: bool = False) -> Tensor:
@@ -74,7 +75,7 @@ class Passes(NamedTuple):
         return (like.new_zeros if zeros else like.new_empty)(slots, self.tokens.directions, size)
 
     def _by_place(self, node: Node) -> Tensor:
-        return self._blank(self.tokens.places, node.size, zeros=self.tokens.count < self.tokens.places)
+        return self._blank(self.tokens.slots, node.size, zeros=self.tokens.count < self.tokens.slots)
 
     def _saved_sizes(self) -> list[int]:
         """Whole multiples of 16 bytes, since another alignment would compile another kernel."""
@@ -85,7 +86,7 @@ class Passes(NamedTuple):
         step, tokens, layout = self.step, self.tokens, program.layout
         memory.update(zip(step.inputs + step.parameters, self.leaves, strict=True))
         if program.plan.saved and saved is not None:
-            memory |= _numbered("saved", program.plan.saved, saved.split(self._saved_sizes()))
+            memory |= _numbered(Op.SAVED, program.plan.saved, saved.split(self._saved_sizes()))
         slots, starting = 2 * tokens.rows, tokens.unsorted
         if layout.keeps_history:
             slots, starting = tokens.count + tokens.rows, tokens.starting
@@ -111,12 +112,14 @@ class Passes(NamedTuple):
         else:
             total = self._blank(1, parameter.size, zeros=True)
         for pair in plan.weight_gradient_factors.get(parameter, ()):
-            lefts, rights = (program.matrix(factor, tokens, memory, 0, tokens.count, 0) for factor in pair)
+            lefts, rights = (
+                program.matrix(factor, tokens, memory, 0, tokens.count, 0) for factor in pair[:2]
+            )
             for out, left, right in zip(total.view(-1, *parameter.shape), lefts, rights, strict=True):
                 torch.addmm(out, left.T, right, out=out)
         return total
 
 
-def _numbered(op: str, nodes: Sequence[Node], tensors: Sequence[Tensor]) -> Memory:
+def _numbered(op: Op, nodes: Sequence[Node], tensors: Sequence[Tensor]) -> Memory:
     pairs = enumerate(zip(nodes, tensors, strict=True))
     return {leaf(op, index, node.shape): tensor for index, (node, tensor) in pairs}

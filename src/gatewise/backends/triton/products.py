@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from gatewise.backends.triton.layout import Layout, Slot
 from gatewise.backends.triton.source import Source, load, power_of_two, within
 from gatewise.graph.node import Node
-from gatewise.graph.schedule import Product
+from gatewise.graph.planning.schedule import Call
 
 # tl.dot takes no shorter sum. A tile of the matrix has 32 KB at most, which bounds the shared memory.
 _LEAST, _MOST_WIDTH, _MOST_DEPTH, _MOST_VALUES = 16, 256, 64, 8192
@@ -61,9 +61,9 @@ def _dot(x: str, matrix: str, total: str, precision: str, interpreted: bool) -> 
     return f"tl.dot({x}.to(tl.bfloat16, fp_downcast_rounding='rtne'){widen}, {matrix}{widen}, {total})"
 
 
-def emit_product(source: Source, layout: Layout, product: Product, precision: str, interpreted: bool) -> None:
+def emit_product(source: Source, layout: Layout, product: Call, precision: str, interpreted: bool) -> None:
     x, weight, *addends = product.node.args
-    packed = Packed(weight, product.node.attr)
+    packed = Packed(weight, product.node.product.transposed)
     (depth, width), (deep, wide), (whole_depth, whole_width) = packed.shape, packed.tile, packed.padded
     live = [f"live{_ROWS}"]
 
@@ -82,4 +82,4 @@ def emit_product(source: Source, layout: Layout, product: Product, precision: st
             right = source.let(f"tl.load({matrix} + {term}{_ROWS} * {whole_width:d} + {column})")
             source.line(f"{total} = {_dot(left, right, total, precision, interpreted)}")
         result = " + ".join([total, *added])
-        source.line(f"tl.store({address(product.place, column)}, {result}, {' & '.join(live + inside)})")
+        source.line(f"tl.store({address(product.targets[0], column)}, {result}, {' & '.join(live + inside)})")

@@ -4,22 +4,25 @@ While its matrices fit the GPU's caches, a phase that goes through time is one l
 is torch's product and a fused kernel. What needs no earlier step is done that way for all tokens at once.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
+from math import prod
 
 import torch
 from torch import Tensor
 
 from gatewise.backends.triton.kernel import Kernel
 from gatewise.backends.triton.layout import Layout, Slot
-from gatewise.backends.triton.loops import TILE
+from gatewise.backends.triton.loops import TILE, reduced_axis
+from gatewise.backends.triton.operations import OPERATIONS
 from gatewise.backends.triton.products import Packed, operand_type
 from gatewise.backends.triton.source import power_of_two
 from gatewise.backends.triton.tokens import Tokens
 from gatewise.graph.node import Node
-from gatewise.graph.plan import Plan, plan_backward, plan_forward
-from gatewise.graph.saving import choose_saved
-from gatewise.graph.schedule import Phase, Product, Stage
+from gatewise.graph.ops import Op
+from gatewise.graph.planning.plan import Plan, plan_backward, plan_forward
+from gatewise.graph.planning.saving import choose_saved
+from gatewise.graph.planning.schedule import Call, Loop, Mode, Phase, Stage
 from gatewise.graph.step import Step
 
 Memory = dict[Hashable, Tensor]
@@ -34,10 +37,32 @@ _FEW_ROWS, _MANY_ROWS, _PROCESSORS = 4, 16, 128
 _MOST_VALUES = 1 << 30
 
 
+def _unsupported(plan: Plan) -> Iterator[str]:
+    for item in plan.schedule.items():
+        if isinstance(item, Call):
+            if item.node.op is not Op.PRODUCT:
+                yield item.node.op.value
+            elif not item.node.product.is_plain:
+                yield "a product with heads or several rows, such as a convolution"
+            continue
+        yield from (node.op.value for node in item.nodes if node.op not in OPERATIONS)
+        for write in item.writes:
+            if write.mode is Mode.ADD and write.target.args:
+                yield "the gradient of a strided or overlapping view"
+            if reduced_axis(write) == 0 and any(write.positions.strides[:-1]):
+                yield "a sum over one inner axis of three or more"
+
+
+def _check_supported(plan: Plan) -> None:
+    if lacking := sorted(set(_unsupported(plan))):
+        raise ValueError(f"backend='triton' cannot run this cell: it lacks {'; '.join(lacking)}")
+
+
 class Program:
     """`precision` is that of the products inside kernels: "float32", "tf32" or "bfloat16"."""
 
     def __init__(self, plan: Plan, precision: str) -> None:
+        _check_supported(plan)
         self.plan, self.layout, self.precision = plan, Layout(plan), precision
         if any(home.size > _MOST_VALUES for home in self.layout.slots):
             raise ValueError(
@@ -45,16 +70,18 @@ class Program:
             )
         self._kernels: dict[tuple, Kernel] = {}
 
-    def _matrices(self, phase: Phase) -> set[Packed]:
+    def _matrices(self, phase: int) -> set[Packed]:
         stages = self.plan.schedule.stages[phase]
-        return {Packed(node.args[1], node.attr) for stage in stages for node, _ in stage.products}
+        return {
+            Packed(node.args[1], node.product.transposed) for stage in stages for node, _ in stage.products
+        }
 
-    def is_one_launch(self, phase: Phase) -> bool:
+    def is_one_launch(self, phase: int) -> bool:
         size = sum(packed.weight.size for packed in self._matrices(phase))
         fits = size * operand_type(self.precision).itemsize <= ONE_LAUNCH_BYTES
         return fits and phase in (Phase.FORWARD, Phase.BACKWARD)
 
-    def kernels(self, phase: Phase, sequences: int) -> list[Kernel | None]:
+    def kernels(self, phase: int, sequences: int) -> list[Kernel | None]:
         """The kernel of a phase that is one launch, or one for each stage, with None for products."""
         stages, whole = self.plan.schedule.stages[phase], self.is_one_launch(phase)
         if not (whole and stages):
@@ -67,7 +94,7 @@ class Program:
         rows = _filling_rows(stages)
         if self._matrices(phase):
             rows = _FEW_ROWS if sequences <= _FEW_ROWS * _PROCESSORS else _MANY_ROWS
-        return [self._kernel((phase,), stages, phase.name.lower(), rows)]
+        return [self._kernel((phase,), stages, Phase(phase).name.lower(), rows)]
 
     def _kernel(self, key: tuple, stages: Sequence[Stage], frame: str, rows: int) -> Kernel:
         if (key, rows) not in self._kernels:
@@ -86,7 +113,7 @@ class Program:
             spans, most = list(enumerate(tokens.steps)), tokens.rows
             if phase in (Phase.BEFORE, Phase.AFTER):
                 spans, most = [(0, (0, tokens.count))], LANES
-            for step, (first, count) in reversed(spans) if phase is Phase.BACKWARD else spans:
+            for step, (first, count) in reversed(spans) if phase == Phase.BACKWARD else spans:
                 for stage, kernel in zip(stages, kernels, strict=True):
                     if kernel:
                         _launch(kernel, tokens, memory, min(count, most), first, count, step)
@@ -95,7 +122,7 @@ class Program:
 
     def matrix(self, node: Node, tokens: Tokens, memory: Memory, first: int, count: int, step: int) -> Tensor:
         """(directions, count, width): a vector's values for the tokens from `first` on, without a copy."""
-        home, slot, offset, _ = self.layout.locate(node)
+        home, slot, offset = self.layout.locate(node)
         starts = {
             Slot.TOKEN: first,
             Slot.BEFORE: step % 2 * tokens.rows,
@@ -103,15 +130,15 @@ class Program:
         }
         tensor, start = memory[home], starts.get(slot, 0)
         distance = 0 if slot is Slot.SHARED else tokens.directions * home.size
-        shape, strides = (tokens.directions, count, node.width), (home.size, distance, 1)
+        shape, strides = (tokens.directions, count, node.size), (home.size, distance, 1)
         return tensor.as_strided(shape, strides, tensor.storage_offset() + start * distance + offset)
 
-    def _multiply(self, product: Product, tokens: Tokens, memory: Memory, *span: int) -> None:
+    def _multiply(self, product: Call, tokens: Tokens, memory: Memory, *span: int) -> None:
         x, weight, *addends = product.node.args
         left, out, *added = (
-            self.matrix(node, tokens, memory, *span) for node in (x, product.place, *addends)
+            self.matrix(node, tokens, memory, *span) for node in (x, *product.targets, *addends)
         )
-        right = Packed(weight, product.node.attr).view(memory[weight])
+        right = Packed(weight, product.node.product.transposed).view(memory[weight])
         if added:
             torch.baddbmm(added[0], left, right, out=out)
         else:
@@ -120,7 +147,9 @@ class Program:
 
 def _filling_rows(stages: Sequence[Stage]) -> int:
     """Rows enough to give each thread a value, for a kernel without products."""
-    largest = max((loop.shape[0] * loop.shape[1] for stage in stages for loop in stage.loops), default=1)
+    largest = max(
+        (prod(loop.shape) for stage in stages for loop in stage.loops if isinstance(loop, Loop)), default=1
+    )
     return min(max(TILE // 4 // power_of_two(largest), 1), _MANY_ROWS)
 
 

@@ -12,10 +12,10 @@ class Tokens:
     """Tokens are numbered step by step: step t of the r-th longest row is `starts[t] + r`."""
 
     def __init__(self, batch: Batch, directions: int, device: torch.device) -> None:
-        self.rows, self.count, self.places, self.directions = (
+        self.rows, self.count, self.slots, self.directions = (
             batch.rows,
             batch.tokens,
-            batch.places,
+            batch.slots,
             directions,
         )
         sizes, lengths, order = (np.asarray(table) for table in (batch.sizes, batch.lengths, batch.order))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -10,41 +10,80 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from onnx.reference import ReferenceEvaluator
 
 from gatewise.errors import ModelFileError
 from gatewise.outputs import StrPath
 from gatewise.runtime.model import UnsupportedError
 
+# In a model's metadata, followed by an input's name: JSON for one row's value at the start, or by default.
+START_KEY = "gatewise.start."
 MAX_FILE_BYTES = 2 << 30
 MAX_ELEMENTS = 1 << 28
 
-# These only move the elements of their first input, or for Concat of all.
-MOVES = {
-    *("Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape"),
-    *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-}
 _ARITHMETIC = {
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min"),
     *("Equal", "Less", "Greater", "Where", "And"),
 }
-_FOLDED = {
-    *MOVES,
+# These are evaluated on constants, since what they make is no larger than `_result_size` says.
+FOLDED = {
     *_ARITHMETIC,
-    *("Constant", "ConstantOfShape", "Cast", "CastLike", "Shape", "Size", "DequantizeLinear"),
-    *("Not", "Neg", "Abs", "Sqrt", "Exp", "Log", "Reciprocal", "Sigmoid", "Tanh", "Softplus"),
-    *("ReduceL2", "ReduceProd", "ReduceSum"),
+    *("Concat", "Expand", "Flatten", "Gather", "Identity", "Pad", "Reshape", "Slice", "Split", "Squeeze"),
+    *("Tile", "Transpose", "Unsqueeze", "GatherElements", "ScatterND", "ScatterElements", "Trilu", "Range"),
+    *(
+        "Constant",
+        "ConstantOfShape",
+        "Cast",
+        "CastLike",
+        "Shape",
+        "Size",
+        "DequantizeLinear",
+        "QuantizeLinear",
+    ),
+    *("Not", "Neg", "Abs", "Floor", "Ceil", "Clip", "Sqrt", "Exp", "Log", "Reciprocal", "Sigmoid", "Tanh"),
+    *("Softplus", "Or", "LessOrEqual", "GreaterOrEqual", "CumSum", "NonZero", "EyeLike"),
+    *("ReduceL2", "ReduceProd", "ReduceSum", "ReduceMax", "ReduceMin"),
 }
 
 
-def load(path: StrPath) -> onnx.ModelProto:
+def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        yield from _tensors(attribute.g) if attribute.HasField("g") else [attribute.t]
+
+
+def _read_external(tensor: onnx.TensorProto, path: Path) -> None:
+    """ONNX's own reader refuses a symbolic link, which is how a model hub's cache holds every file."""
+    info = ExternalDataInfo(tensor)
+    if PureWindowsPath(info.location).anchor or ".." in PureWindowsPath(info.location).parts:
+        raise ModelFileError(f"{path} names weights outside its own folder: {info.location}")
+    beside = [folder / info.location for folder in (path.parent, path.resolve().parent)]
+    if (found := next((own for own in beside if own.is_file()), None)) is None:
+        raise ModelFileError(f"{path} keeps its weights in {info.location}, which is not beside it")
+    rest = found.stat().st_size - (info.offset or 0)
+    if (info.length or 0) > rest or (info.length or rest) > MAX_FILE_BYTES:
+        raise ModelFileError(f"{found} is truncated, or holds a tensor of over {MAX_FILE_BYTES >> 30} GiB")
+    with found.open("rb") as file:
+        file.seek(info.offset or 0)
+        tensor.raw_data = file.read(info.length or rest)
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def load(path: StrPath) -> tuple[onnx.ModelProto, bool]:
+    """The model, and whether some of its weights came from other files."""
     try:
         if Path(path).stat().st_size > MAX_FILE_BYTES:
             raise ModelFileError(f"{path} is larger than ONNX's limit of {MAX_FILE_BYTES >> 30} GiB")
-        model = onnx.load(path, format="protobuf")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
         if not model.graph.node:
             raise DecodeError("it has no graph")
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        external = list(filter(uses_external_data, _tensors(model.graph)))
+        for tensor in external:
+            _read_external(tensor, Path(path))
+        return model, bool(external)
     except OSError as error:
         raise ModelFileError(f"cannot read {path}: {error.strerror or error}") from error
     except (DecodeError, onnx.checker.ValidationError) as error:
@@ -76,6 +115,8 @@ def _result_size(node: onnx.NodeProto, inputs: Sequence[Any]) -> float:
             return np.prod(inputs[0], dtype=float)
         case "Expand":
             return np.prod(np.broadcast_shapes(inputs[0].shape, tuple(inputs[1])), dtype=float)
+        case "Range":
+            return (float(inputs[1]) - float(inputs[0])) / float(inputs[2])
         case "Tile":
             return sizes[0] * np.prod(inputs[1], dtype=float)
         case "Gather":
@@ -93,8 +134,7 @@ def _result_size(node: onnx.NodeProto, inputs: Sequence[Any]) -> float:
 
 def evaluate(node: onnx.NodeProto, inputs: Sequence[np.ndarray | None], version: int) -> list[np.ndarray]:
     """One operator on arrays, by ONNX's own reference implementation."""
-    if operator(node) not in _FOLDED:
-        raise UnsupportedError(f"the operator {operator(node)} is not supported")
+    original = node
     if _result_size(node, inputs) > MAX_ELEMENTS:
         raise UnsupportedError(
             f"a {node.op_type} node makes more than the limit of {MAX_ELEMENTS:,} elements"
@@ -102,6 +142,11 @@ def evaluate(node: onnx.NodeProto, inputs: Sequence[np.ndarray | None], version:
     if node.op_type == "Unsqueeze" and version < 13:
         # The reference inserts the axes one by one, which is right only if they are sorted.
         return [np.expand_dims(inputs[0], tuple(attributes(node)["axes"]))]  # type: ignore[arg-type]
+    # One name may stand for two arguments, which differ once they are labels.
+    node = helper.make_node(
+        node.op_type, [name and f"in{at}" for at, name in enumerate(node.input)], node.output
+    )
+    node.attribute.extend(original.attribute)
     feeds = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
     taken, given = ([onnx.ValueInfoProto(name=n) for n in names if n] for names in (feeds, node.output))
     graph = helper.make_graph([node], "node", taken, given)
@@ -140,6 +185,8 @@ class Scope:
                 value is not None for source, value in zip(node.input, inputs, strict=True) if source
             )
             if is_known and not any(attribute.HasField("g") for attribute in node.attribute):
+                if operator(node) not in FOLDED:
+                    raise UnsupportedError(f"the operator {operator(node)} is not supported")
                 self._known |= zip(node.output, evaluate(node, inputs, self.version), strict=False)
         return self._known[name]
 

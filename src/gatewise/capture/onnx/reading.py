@@ -1,295 +1,308 @@
-"""Turn an ONNX graph into a `Model`, by running it on tracked tensors."""
+"""Turn an ONNX file into a `Model`."""
 
-from collections.abc import Sequence
-from typing import Any
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
+from itertools import permutations
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnxruntime
 
-from gatewise.capture.assembly import Assembly
-from gatewise.capture.attempts import Attempts, require_same
-from gatewise.capture.checking import check_against_source
-from gatewise.capture.onnx import files, operators
-from gatewise.capture.onnx.recurrent_nodes import INPUTS, OPERATORS, read_node
-from gatewise.capture.onnx.side_inputs import SideInputs
-from gatewise.capture.tracker import Tokens, Tracked, Tracker, same_for_all_rows
-from gatewise.graph.node import Node
-from gatewise.outputs import StrPath
+from gatewise.capture import calls
+from gatewise.capture.assembly import Assembly, ObstacleError, furthest
+from gatewise.capture.calls import Array, State, TracedCall
+from gatewise.capture.checking import Source, check_against_source
+from gatewise.capture.onnx import files
+from gatewise.capture.onnx.interpreter import UNKNOWN, Interpreter
+from gatewise.capture.onnx.pairing import pair_states, starts_a_recurrence
+from gatewise.capture.onnx.recurrent_nodes import INPUTS, OPERATORS
+from gatewise.capture.onnx.site import as_symbol, kind_of
+from gatewise.capture.roles import Roles
+from gatewise.errors import InputError
+from gatewise.graph import views
+from gatewise.graph.node import leaf
+from gatewise.graph.ops import Op
+from gatewise.graph.strides import Shape
+from gatewise.graph.symbol import Kind, Symbol
 from gatewise.runtime.model import Model, UnsupportedError
 
-# Exporters write an open end as some large number.
-_ENDLESS = 10**9
-_INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+_TYPES = {Kind.BOOL: "bool", Kind.INTEGER: "int64", Kind.FLOAT: "float32"}
+# Sizes of the dynamic axes in two trials.
+_TRIALS = (5, 7)
+_MOVES = ("Concat", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 
 
-def _trial_sizes(graph: onnx.GraphProto) -> list[int]:
-    """For the dynamic axes in two trials: a first, a middle and a last frame at least, and no fixed size."""
-    fixed = {axis.dim_value for value in graph.input for axis in value.type.tensor_type.shape.dim}
-    return [size for size in range(3, 5 + len(fixed)) if size not in fixed][:2]
+class Declared(NamedTuple):
+    """An input. A dynamic size is its name, or empty."""
+
+    sizes: list[int | str] | None
+    dtype: np.dtype
 
 
-def _shape(value: onnx.ValueInfoProto, trial_size: int) -> tuple[list[int], list[int]]:
-    """An input's shape in the trial run, and its dynamic axes."""
-    if not value.type.tensor_type.HasField("shape"):
-        raise UnsupportedError(f"its input {value.name!r} has no declared shape")
-    sizes = [dimension.dim_value for dimension in value.type.tensor_type.shape.dim]
-    shape = [size if size > 0 else trial_size for size in sizes]
-    if np.prod(shape, dtype=float) > files.MAX_ELEMENTS >> 3:
-        raise UnsupportedError(
-            f"its input {value.name!r} is past the limit of {files.MAX_ELEMENTS >> 3:,} elements"
-        )
-    return shape, [axis for axis, size in enumerate(sizes) if size <= 0]
+class _Layout(NamedTuple):
+    """The shape of every input in one trial, and the axes of the batch and of time in those that have
+    them."""
+
+    shapes: dict[str, Shape]
+    batch: dict[str, int | None]
+    time: dict[str, int | None]
+
+    def size(self, axes: Mapping[str, int | None]) -> int:
+        return next((self.shapes[name][axis] for name, axis in axes.items() if axis is not None), 1)
 
 
-def _inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+def declared_inputs(graph: onnx.GraphProto) -> dict[str, Declared]:
     """The frame comes first: the first input that does not lead straight to a recurrent node's state."""
     states: set[str] = set()
     for node in reversed(graph.node):
         if node.op_type in OPERATORS:
             states.update(node.input[INPUTS.index("sequence_lens") : INPUTS.index("P")])
-        elif node.op_type in files.MOVES and not states.isdisjoint(node.output):
+        elif node.op_type in _MOVES and not states.isdisjoint(node.output):
             states.update(node.input if node.op_type == "Concat" else node.input[:1])
-    constants = {tensor.name for tensor in graph.initializer}
-    return sorted((v for v in graph.input if v.name not in constants), key=lambda value: value.name in states)
-
-
-def _check_bounds(inputs: list[Any]) -> None:
-    """A Slice such as `[-100:]` leaves the short trial sequence whole, and would cut a real one."""
-    value, starts, ends, *rest = inputs
-    for at, bounds in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        size = value.labels.shape[rest[0][at] if rest and rest[0] is not None else at]
-        if any(size < abs(bound) < _ENDLESS for bound in bounds):
-            raise UnsupportedError("it cuts the sequence at a fixed length, or reaches past a frame's end")
+    constants, found = {tensor.name for tensor in graph.initializer}, {}
+    for value in sorted((v for v in graph.input if v.name not in constants), key=lambda v: v.name in states):
+        kind = value.type.tensor_type
+        if not kind.elem_type:
+            raise UnsupportedError(f"its input {value.name!r} is not a tensor")
+        sizes = [axis.dim_value if axis.dim_value > 0 else axis.dim_param for axis in kind.shape.dim]
+        found[value.name] = Declared(
+            sizes if kind.HasField("shape") else None, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+        )
+    if not found:
+        raise UnsupportedError("it has no input")
+    return found
 
 
 class _Reader:
-    def __init__(
-        self, model: onnx.ModelProto, attempts: Attempts, feature_axis: int, trial_size: int
-    ) -> None:
-        self.model, self.attempts, self.version = model, attempts, files.opset(model)
-        self.assembly, self.values = Assembly(), files.initializers(model.graph)
-        frame, *others = _inputs(model.graph)
-        shape, _ = _shape(frame, trial_size)
-        size = None if frame.type.tensor_type.elem_type in _INTEGERS else shape.pop(feature_axis)
-        self.tracker = tracker = Tracker(self.assembly, shape or [1])
-        self.sides = SideInputs(tracker, {entry.key: entry.value for entry in model.metadata_props})
-        inputs: dict[str, Any] = {frame.name: Tokens(tracker.places.reshape(shape))}
-        if size is not None:
-            labels = tracker.put(self.assembly.start(size), tracker.places.reshape(shape)).labels
-            inputs[frame.name] = Tracked(np.moveaxis(labels, -1, feature_axis))
-        for value in others:
-            if value.type.tensor_type.elem_type in _INTEGERS:
-                raise UnsupportedError(
-                    f"its input {value.name!r} is not supported: a stream has no sequence_lens or other "
-                    "integer input beside its frames; step(rows=) advances only some streams"
+    def __init__(self, model: onnx.ModelProto, roles: Roles, batch: int) -> None:
+        self.model, self.roles, self.declared = model, roles, declared_inputs(model.graph)
+        self.is_shaped, self.outputs = roles.example is not None, [value.name for value in model.graph.output]
+        example = roles.named_example(list(self.declared)) if self.is_shaped else {}
+        roles.check_names(example, list(self.declared))
+        for name in roles.state.values():
+            if name not in self.outputs:
+                raise InputError(f"there is no output {name!r}; the outputs are: {', '.join(self.outputs)}")
+        self.example = calls.of_one_row({name: np.shape(value) for name, value in example.items()}, batch)
+        self.constants = {name: self._constant(name, value) for name, value in roles.constants.items()}
+        self.fed = [name for name in (*self.example, *self.declared) if name not in self.constants]
+        self.fed = sorted(dict.fromkeys(self.fed), key=roles.state.__contains__)
+        self.weights: dict[str, np.ndarray] = {}
+        self.starts = {
+            entry.key.removeprefix(files.START_KEY): entry.value
+            for entry in model.metadata_props
+            if entry.key.startswith(files.START_KEY)
+        }
+
+    def _constant(self, name: str, value: Any) -> np.ndarray:
+        sizes, dtype = self.declared[name]
+        array = np.asarray(value)
+        if not np.array_equal(array.astype(dtype), array) and dtype.kind != "f":
+            raise InputError(f"the constant {name!r} has to be of type {dtype}, unlike {value!r}")
+        shape = [size if isinstance(size, int) else 1 for size in sizes or ()]
+        return np.array(np.broadcast_to(array, shape) if array.ndim == 0 else array, dtype)
+
+    def _shape(self, name: str, dynamic: Mapping[str, int], other: int) -> Shape:
+        if (sizes := self.declared[name].sizes) is None:
+            raise UnsupportedError(f"its input {name!r} has no declared shape; put it in example=")
+        shape = tuple(size if isinstance(size, int) else dynamic.get(size, other) for size in sizes)
+        if np.prod(shape, dtype=float) > files.MAX_ELEMENTS >> 3:
+            raise UnsupportedError(
+                f"its input {name!r} is past the limit of {files.MAX_ELEMENTS >> 3:,} elements"
+            )
+        return shape
+
+    def _by_example(self, trial: int) -> _Layout:
+        time, shapes, dynamic = self.roles.time_axes(self.example), {}, dict[str, int]()
+        for name, shape in self.example.items():
+            sizes = self.declared[name].sizes or [""] * len(shape)
+            shapes[name] = tuple(
+                (size if isinstance(size, int) else trial) if axis == time[name] else n
+                for axis, (size, n) in enumerate(zip(sizes, shape, strict=False))
+            )
+            if len(sizes) != len(shape) or any(
+                isinstance(size, int) and size != n for size, n in zip(sizes, shapes[name], strict=True)
+            ):
+                raise InputError(
+                    f"the input {name!r} has shape {tuple(size or '?' for size in sizes)}, unlike its "
+                    f"example's {shape}"
                 )
-            inputs[value.name] = self.sides.add(value.name, *_shape(value, trial_size))
-        self.values |= inputs
-        self.frame, self.frames = frame.name, inputs[frame.name]
+            dynamic |= {
+                size: n for size, n in zip(sizes, shapes[name], strict=True) if isinstance(size, str) and size
+            }
+        return _Layout(
+            shapes | {name: self._shape(name, dynamic, 1) for name in self.fed if name not in shapes},
+            {},
+            time,
+        )
+
+    def _guesses(self) -> Iterator[list[_Layout]]:
+        """Each reading of the axes before the features, as one layout for each trial."""
+        frame, is_dynamic = (
+            self.fed[0],
+            any(isinstance(n, str) for own in self.fed for n in self.declared[own].sizes or ()),
+        )
+        trials = [
+            {name: self._shape(name, {}, size) for name in self.fed} for size in _TRIALS[: 1 + is_dynamic]
+        ]
+        shape, is_tokens = trials[0][frame], self.declared[frame].dtype.kind in "iu"
+        axes = range(len(shape))
+        # Features come last, or before time as a convolution wants them, or are all but the first axis.
+        choices = (
+            [axes]
+            if is_tokens
+            else [axes[:-1], *[[0, 2]] * (len(shape) == 3), *[axes[:1]] * (len(shape) > 2)]
+        )
+        for leading in choices:
+            used = [axis for axis in leading if shape[axis] > 1]
+            for batch, time in dict.fromkeys(permutations([*used, None, None][:2])) if len(used) <= 2 else ():
+                # A further input with the frame's own axes has a value for each step.
+                timed = [
+                    n
+                    for n in self.fed
+                    if time is not None and all(trials[0][n][a : a + 1] == (shape[a],) for a in leading)
+                ]
+                yield [_Layout(shapes, {frame: batch}, dict.fromkeys(timed, time)) for shapes in trials]
+
+    def _start(self, name: str, shape: Shape) -> np.ndarray | None:
+        if name not in self.starts:
+            return None
+        values = np.ravel(json.loads(self.starts[name])).astype(np.float32)
+        return np.tile(values, np.prod(shape, dtype=int) // values.size).reshape(shape)
+
+    def _trace(self, layout: _Layout) -> tuple[TracedCall, dict[str, str]]:
+        assembly, rows, steps = Assembly(self.weights), layout.size(layout.batch), layout.size(layout.time)
+        given = {
+            name: Symbol(
+                views.reshape(leaf(Op.INPUT, name, shape), shape), kind=kind_of(self.declared[name].dtype)
+            )
+            for name, shape in layout.shapes.items()
+        }
+        with views.at_a_trial_length() if steps > 1 else nullcontext():
+            found = Interpreter(self.model, assembly, has_trial_axes=rows * steps > 1).run(
+                self.model.graph, self.constants | given
+            )
+        if assembly.obstacles or any(value is UNKNOWN for value in found):
+            raise ObstacleError(
+                assembly.obstacles or [("its graph", "it reads a value that nothing makes")], calls.RAN
+            )
+        outputs = {
+            name: as_symbol(assembly, name, value) for name, value in zip(self.outputs, found, strict=True)
+        }
+        named = self.roles.state
+        for name, other in named.items():
+            if given[name].node.size != outputs[other].node.size:
+                raise InputError(
+                    f"the output {other!r} has shape {outputs[other].shape}, so it cannot feed {name!r} of "
+                    f"shape {given[name].shape}"
+                )
+        others = {name: given[name].node for name in self.fed[len(self.example) or 1 :] if name not in named}
+        free = {name: value.node for name, value in outputs.items() if name not in named.values()}
+        pairs = pair_states(assembly, others, free, all_are_states=self.is_shaped) | dict(named)
+        starting = [
+            name
+            for name, node in others.items()
+            if (self.is_shaped or steps > 1) and starts_a_recurrence(assembly, node)
+        ]
+        states, inputs = {}, {}
+        for name in self.fed:
+            node, start = given[name].node, self._start(name, layout.shapes[name])
+            if name in pairs or name in starting:
+                update = views.reshape(outputs[pairs[name]].node, node.shape) if name in pairs else None
+                states[name] = State(
+                    node.base, update, np.zeros(node.shape, np.float32) if start is None else start
+                )
+            else:
+                array = Array(
+                    node.base,
+                    node.shape,
+                    _TYPES[given[name].kind],
+                    None if start is None else float(start.flat[0]),
+                )
+                inputs[name] = array.along(layout.batch.get(name), layout.time.get(name))
+        returned = [name for name in outputs if name not in pairs.values()]
+        if not self.is_shaped:
+            returned = [name for name in returned if outputs[name].node.batched]
+            returned = [name for name in returned if not assembly.is_state(outputs[name].node)] or returned[
+                :1
+            ]
+        arrays = {
+            name: Array(outputs[name].node, outputs[name].shape, _TYPES[outputs[name].kind])
+            for name in returned or self.outputs[:1]
+        }
+        return TracedCall(assembly, inputs, arrays, states, rows, steps), pairs
+
+    def _attempt(self, layouts: list[_Layout]) -> Model:
+        models = []
+        for layout in layouts:
+            whole, pairs = self._trace(layout)
+            call = calls.one_frame(whole)
+            models.append(calls.as_model(call, shaped=self.is_shaped))
+        calls.require_same(models[0], models[-1])
+        if session := self._session():
+            names = [*call.outputs, *pairs.values()]
+
+            def start() -> Source:
+                feeds = {name: state.initial for name, state in whole.states.items()}
+
+                def source(inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+                    typed = {
+                        name: np.asarray(own, self.declared[name].dtype)
+                        for name, own in {**feeds, **inputs}.items()
+                    }
+                    results = session.run(names, typed | self.constants)
+                    feeds.update(
+                        {
+                            name: own.reshape(feeds[name].shape)
+                            for name, own in zip(pairs, results[len(call.outputs) :], strict=True)
+                        }
+                    )
+                    return results[: len(call.outputs)]
+
+                return source
+
+            with suppress(*_RUNTIME_ERRORS):
+                check_against_source(models[-1], call, start, (2 if pairs else 1) if call.steps > 1 else 4)
+        return models[0]
+
+    def _session(self) -> Any:
+        """None if ONNX Runtime cannot run the file. Then there is nothing to check against."""
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        with suppress(ValueError, *_RUNTIME_ERRORS):
+            return onnxruntime.InferenceSession(
+                self.model.SerializeToString(), options, ["CPUExecutionProvider"]
+            )
+        return None
 
     def read(self) -> Model:
-        graph = self.model.graph
-        results = zip(graph.output, self._run(graph, self.values), strict=True)
-        with self.attempts.at("the graph's outputs"):
-            outputs = {info.name: value for info, value in results if isinstance(value, Tracked)}
-            return self.assembly.finish(self.sides.resolve(outputs))
-
-    def check(self, captured: Model, path: StrPath) -> None:
-        """Against ONNX Runtime, if that can run the file."""
-        options, sides = onnxruntime.SessionOptions(), self.sides
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        types = {
-            value.name: onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-            for value in self.model.graph.input
-        }
-        feeds, names = sides.first_values(), [*sides.returned, *sides.fed_from.values()]
-        extras = dict.fromkeys(captured.extra_inputs, 0.75)
-        feeds |= {name: np.full_like(feeds[name], value) for name, value in extras.items()}
-
-        def source(frames: np.ndarray) -> list[np.ndarray]:
-            typed = {name: v.astype(types[name]) for name, v in (feeds | {self.frame: frames}).items()}
-            results = session.run(names, typed)
-            feeds.update(zip(sides.fed_from, results[len(sides.returned) :], strict=True))
-            return results
-
-        first = dict(feeds)
-        try:
-            session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-            source(np.zeros(self.frames.labels.shape))
-        except Exception:
-            # Its errors share no narrower class.
-            return
-
-        feeds |= first
-        outputs, calls = list(sides.returned.values()), 6 if sides.fed_from else 1
-        check_against_source(captured, self.tracker, self.frames, outputs, source, calls, **extras)
-
-    def _run(self, graph: onnx.GraphProto, values: dict[str, Any]) -> list[Any]:
-        for node in graph.node:
-            with self.attempts.at(f"{files.operator(node)} {node.name or ', '.join(node.output)!r}"):
-                inputs = [values[name] if name else None for name in node.input]
-                values.update(zip(node.output, self._results(node, inputs, values), strict=False))
-        with self.attempts.at("the graph's outputs"):
-            return [values[output.name] for output in graph.output]
-
-    def _results(self, node: onnx.NodeProto, inputs: list[Any], values: dict[str, Any]) -> Sequence[Any]:
-        op, settings, tracker = files.operator(node), files.attributes(node), self.tracker
-        name = (node.name or node.output[0]).strip("/").replace("/", ".")
-        kinds = {type(value) for value in inputs if isinstance(value, Tracked | Tokens)}
-        if op == "If" and not kinds:
-            branch = settings["then_branch" if inputs[0].item() else "else_branch"]
-            return self._run(branch, values | files.initializers(branch))
-        if not kinds:
-            return files.evaluate(node, inputs, self.version)
-        if op in ("Shape", "Size"):
-            return files.evaluate(node, [inputs[0].labels], self.version)
-        if op == "Gather" and isinstance(inputs[1], Tokens) and isinstance(inputs[0], np.ndarray):
-            if inputs[0].ndim != 2 or settings.get("axis", 0):
-                raise UnsupportedError("an embedding has to pick rows of a matrix")
-            return [tracker.put(self.assembly.embed(node.input[0], inputs[0]), inputs[1].labels)]
-        if op in files.MOVES and len(kinds) == 1:
-            return self._moved(node, inputs, kinds.pop())
-        if Tokens in kinds:
-            if op == "Cast" and settings["to"] in _INTEGERS:
-                return inputs
-            raise UnsupportedError("token ids can only go into an embedding")
-        if op in OPERATORS:
-            return self._recurrent(node, f"{name}.", inputs)
-        if op == "Scan":
-            constants = {key: value for key, value in values.items() if isinstance(value, np.ndarray)}
-            return self._scan(f"{name}.", inputs, constants, **settings)
-        return [operators.apply(tracker, name, op, inputs, settings, self.version)]
-
-    def _moved(self, node: onnx.NodeProto, inputs: list[Any], kind: type) -> list[Any]:
-        count = len(inputs) if node.op_type == "Concat" else 1
-        if any(isinstance(value, kind) for value in inputs[count:]):
-            raise UnsupportedError("an index or a shape cannot depend on the input")
-        if node.op_type == "Pad" and (any(map(np.any, inputs[2:3])) or files.attributes(node).get("value")):
-            raise UnsupportedError("it pads with something other than zeros")
-        if node.op_type == "Slice":
-            older = [
-                np.array(value)
-                for key in ("starts", "ends", "axes")
-                if (value := files.attributes(node).get(key))
-            ]
-            _check_bounds([*inputs, *older])
-        arrays = [*map(self.tracker.labels, inputs[:count]), *inputs[count:]]
-        return [kind(labels.astype(np.int64)) for labels in files.evaluate(node, arrays, self.version)]
-
-    def _start(self, initial: Any) -> np.ndarray | None:
-        """One row of a (batch, ...) state before the first step."""
-        if isinstance(initial, Tracked):
-            return self.sides.starts(initial)
-        return None if initial is None else same_for_all_rows(initial)
-
-    def _recurrent(self, node: onnx.NodeProto, name: str, inputs: list[Any]) -> list[Tracked]:
-        read, tracker = read_node(node, inputs), self.tracker
-        x = tracker.sequence(inputs[0].swapaxes(0, int(read.batch_first)))
-        assert tracker.grid is not None
-        if read.lengths is not None and np.any(read.lengths != len(tracker.grid)):
-            raise UnsupportedError("a stream has no sequence_lens; step(rows=) advances only some streams")
-        # With one frame a call and the state among the outputs, the graph itself says what is fed back.
-        is_inline = len(tracker.grid) == 1 and len(self.model.graph.output) > 1
-        outputs, finals = [], []
-        for index, direction in enumerate(read.directions):
-            step = direction.traced.step
-            initial = [
-                Tracked(s.labels[index]) if isinstance(s, Tracked) else s if s is None else s[index]
-                for s in read.initial
-            ]
-            fed = {
-                n: s
-                for n, s in zip(step.states, initial, strict=True)
-                if is_inline and isinstance(s, Tracked)
-            }
-            output, *updates = self.assembly.instantiate(
-                name,
-                step,
-                {step.inputs[0]: x} | {state: self._at_last_step(value) for state, value in fed.items()},
-                direction.weights,
-                [None if n in fed else self._start(s) for n, s in zip(step.states, initial, strict=True)],
-                suffix="_reverse" * direction.reverse,
-                reverse=direction.reverse,
+        if self.is_shaped:
+            layouts = [self._by_example(size) for size in _TRIALS]
+            return self._attempt(layouts[: 1 + (layouts[0] != layouts[1])])
+        failures = []
+        for layouts in self._guesses():
+            try:
+                return self._attempt(layouts)
+            except ObstacleError as failure:
+                failures.append(failure)
+        if not failures:
+            raise UnsupportedError(
+                f"cannot tell which axes of {self.fed[0]!r} are time and the batch; pass example="
             )
-            usable = not direction.reverse or len(tracker.grid) == 1
-            ends = [tracker.put_state(update, tracker.grid[-1], usable=usable) for update in updates]
-            for state, value in fed.items():
-                self.sides.link(value, ends[step.states.index(state)])
-            outputs.append(tracker.put(output, tracker.grid).labels)
-            finals.append([end.labels for end in ends])
-        y = np.stack(outputs, 1)
-        states = [np.stack(sides, int(read.batch_first)) for sides in zip(*finals, strict=True)]
-        return [Tracked(labels) for labels in (y.transpose(2, 0, 1, 3) if read.batch_first else y, *states)]
-
-    def _at_last_step(self, value: Any) -> Node:
-        assert self.tracker.grid is not None
-        labels = self.tracker.labels(value)
-        node, places = self.tracker.vectors(Tracked(labels))
-        if labels.ndim != 2 or (places.any() and not np.array_equal(places, self.tracker.grid[-1])):
-            raise UnsupportedError("a state has to be (batch, features), with its rows in the input's order")
-        return node
-
-    def _scan(
-        self,
-        name: str,
-        inputs: list[Any],
-        constants: dict,
-        body: onnx.GraphProto,
-        num_scan_inputs: int,
-        **settings: Any,
-    ) -> list[Tracked]:
-        """The body runs once, as the last step of the trial."""
-        tracker, count = self.tracker, len(inputs) - num_scan_inputs
-        ways = {
-            way
-            for key, size in (("input", num_scan_inputs), ("output", len(body.output) - count))
-            for way in settings.get(f"scan_{key}_directions", [0] * size)
-        }
-        if len(ways) > 1 or any(any(value) for key, value in settings.items() if key.endswith("_axes")):
-            raise UnsupportedError("its inputs and outputs all have to run one way, along their first axis")
-        ranks = [tracker.labels(value).ndim if isinstance(value, Tracked) else value.ndim for value in inputs]
-        if ranks != [2] * count + [3] * num_scan_inputs or any(
-            len(v.type.tensor_type.shape.dim) > 2 for v in body.input
-        ):
-            raise UnsupportedError("its step works on matrices; stream this model from a .safetensors file")
-        scanned = [
-            tracker.sequence(value) if isinstance(value, Tracked) else same_for_all_rows(value)
-            for value in inputs[count:]
-        ]
-        assert tracker.grid is not None
-        last = tracker.grid[-1]
-        starts = [np.asarray(self._start(value)) for value in inputs[:count]]
-        states = [
-            self.assembly.state(f"{name}{at}", (1, start.size), start) for at, start in enumerate(starts)
-        ]
-        given = {
-            info.name: tracker.put(value, last) if isinstance(value, Node) else value
-            for info, value in zip(body.input, states + scanned, strict=True)
-        }
-        results = [
-            self._at_last_step(v) for v in self._run(body, constants | files.initializers(body) | given)
-        ]
-        self.assembly.updates |= zip(states, results, strict=False)
-        self.assembly.backward |= {state.attr for state in states if 1 in ways}
-        finals = [tracker.put_state(node, last, usable=1 not in ways) for node in results[:count]]
-        return finals + [tracker.put(node, tracker.grid) for node in results[count:]]
+        raise furthest(failures)
 
 
-def read_model(path: StrPath) -> Model:
-    model, attempts = files.load(path), Attempts()
+_state = onnxruntime.capi.onnxruntime_pybind11_state
+_RUNTIME_ERRORS = (
+    _state.Fail,
+    _state.InvalidArgument,
+    _state.InvalidGraph,
+    _state.NotImplemented,
+    _state.RuntimeException,
+)
 
-    def trial(feature_axis: int, size: int) -> tuple[Model, _Reader]:
-        with attempts.at(str(path)):
-            reader = _Reader(model, attempts, feature_axis, size)
-        return reader.read(), reader
 
-    def attempt(feature_axis: int) -> Model:
-        (first, _), (second, reader) = (trial(feature_axis, size) for size in _trial_sizes(model.graph))
-        with attempts.at(str(path)):
-            require_same(first, second)
-            reader.check(second, path)
-        return first
-
-    # Features come last, or before time as a convolution wants them.
-    return attempts.first(attempt, (-1, 1))
+def read_model(model: onnx.ModelProto, roles: Roles, batch: int = 1) -> Model:
+    return _Reader(model, roles, batch).read()

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from gatewise import cells
-from gatewise.capture.attempts import FAILURES
+from gatewise.capture.assembly import FAILURES
 from gatewise.capture.onnx import files
 from gatewise.cells import onnx as equations
 from gatewise.cells.onnx import ACTIVATIONS, Activation
@@ -48,7 +48,7 @@ class Direction(NamedTuple):
 
 
 class RecurrentNode(NamedTuple):
-    """`initial` has each state as (directions, batch, hidden), and `lengths` is (batch,); or None."""
+    """`initial` has each state as the node takes it, and `lengths` is (batch,); or None."""
 
     directions: list[Direction]
     batch_first: bool
@@ -131,24 +131,22 @@ def read_node(node: onnx.NodeProto, values: Sequence[Any]) -> RecurrentNode:
             arrays = {n: a if n in PEEPHOLES else FORM_OF[cell].from_onnx(a) for n, a in arrays.items()}
             directions.append(Direction(cell, {}, arrays, reverse))
     initial = [given.get(name) for name in ("initial_h", "initial_c")[: 1 + (op == "LSTM")]]
-    initial = [state.swapaxes(0, 1) if batch_first and state is not None else state for state in initial]
     return RecurrentNode(directions, batch_first, initial, given.get("sequence_lens"))
 
 
-def read_nodes(path: StrPath) -> list[RecurrentNode]:
-    """The recurrent nodes of any graph."""
-    model, found = files.load(path), []
+def read_nodes(model: onnx.ModelProto, path: StrPath) -> list[RecurrentNode | onnx.NodeProto]:
+    """The recurrent nodes of any graph, and its loops as they are."""
+    found: list[RecurrentNode | onnx.NodeProto] = []
     with interpreting(path):
         graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-        both = (files.Scope(graph, files.opset(model), shapes=shapes).nodes() for shapes in (False, True))
-        recurrent = [
-            (node, scope, sized)
-            for (node, scope), (_, sized) in zip(*both, strict=True)
-            if node.op_type.endswith(tuple(OPERATORS))
+        both = [
+            list(files.Scope(graph, files.opset(model), shapes=shapes).nodes()) for shapes in (False, True)
         ]
-    if not recurrent:
-        raise UnsupportedError(f"{path} has no LSTM, GRU or RNN node")
-    for node, scope, sized in recurrent:
+    for (node, scope), (_, sized) in zip(*both, strict=True):
+        if node.op_type == "Loop":
+            found.append(node)
+        if not node.op_type.endswith(tuple(OPERATORS)):
+            continue
         try:
             if files.operator(node) not in OPERATORS:
                 raise UnsupportedError("it is not one of ONNX's standard operators")

@@ -1,288 +1,394 @@
-"""Turn torch modules into a `Model`, by running their fx graphs on tracked tensors."""
+"""Turn a torch module into a `Model`: by an example of its inputs, or by trying the usual layouts."""
 
-import inspect
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache
-from itertools import combinations_with_replacement
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import fx, nn
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from gatewise.capture.assembly import Assembly
-from gatewise.capture.attempts import FAILURES, Attempts, require_same
-from gatewise.capture.checking import check_against_source
-from gatewise.capture.torch import functions
-from gatewise.capture.torch.layers import Argument, reach, rule_for, run_hooks
-from gatewise.capture.tracker import Tokens, Tracked, Tracker
-from gatewise.graph.node import Node
-from gatewise.nn.layer import Layer
+from gatewise.capture import calls
+from gatewise.capture.assembly import FAILURES, Assembly, ObstacleError, furthest, unused_name
+from gatewise.capture.calls import Array, State, TracedCall
+from gatewise.capture.checking import Source, check_against_source
+from gatewise.capture.roles import Roles
+from gatewise.capture.torch import module_state
+from gatewise.capture.torch.caller import Caller, is_recurrent, parameters_of
+from gatewise.capture.torch.draws import Draw
+from gatewise.capture.torch.module_state import Snapshot, snapshot
+from gatewise.capture.torch.tracer import Tracer, as_array, kind_of, tensors_in, without_kernels
+from gatewise.compat import plain_operators
+from gatewise.errors import InputError
+from gatewise.graph import build, views
+from gatewise.graph.node import Node, leaf
+from gatewise.graph.ops import Op
+from gatewise.graph.strides import Shape, Strided
+from gatewise.graph.symbol import Kind, Symbol
 from gatewise.runtime.model import Model, UnsupportedError
 
-# A module does not say how its input is laid out, so each of these is tried: the sizes of the axes of time
-# and batch, and where the features go among them.
-_LAYOUTS = (((3, 4), 2), ((3, 4), 1), ((3,), 1))
-_SIZE_ATTRIBUTES = ("input_size", "in_features", "in_channels", "num_features", "normalized_shape")
+_TYPES = {Kind.BOOL: "bool", Kind.INTEGER: "int64", Kind.FLOAT: "float32"}
+# The sizes of the batch and of time in two trials.
+_TRIALS = ((2, 9), (3, 13))
 
 
-class _Proxy(fx.Proxy):
-    """fx's own records `x += y` as `x = x + y`, which other names for x would not see."""
+class _ModuleTracer(Tracer):
+    is_differentiable = False
 
-    def _update(self, function: Callable, other: Any) -> fx.Proxy:
-        return self.tracer.create_proxy("call_function", function, (self, other), {})
+    def __init__(self, module: nn.Module, assembly: Assembly, prefix: str) -> None:
+        super().__init__()
+        self.assembly, self.prefix = assembly, prefix
+        # The modules that are running, innermost last, and the recurrences that each has run.
+        self.running: list[tuple[str, nn.Module]] = [("", module)]
+        self._recurrences = 0
+        named = [*module.named_parameters(), *module.named_buffers()]
+        self._weights = {
+            id(own.untyped_storage()): (prefix + name, own)
+            for name, own in reversed(named)
+            if own.is_contiguous()
+        }
 
-    __iadd__ = lambda self, other: self._update(operator.iadd, other)  # noqa: E731
-    __isub__ = lambda self, other: self._update(operator.isub, other)  # noqa: E731
-    __imul__ = lambda self, other: self._update(operator.imul, other)  # noqa: E731
-    __itruediv__ = lambda self, other: self._update(operator.itruediv, other)  # noqa: E731
+    def watch(self, module: nn.Module, stack: ExitStack) -> None:
+        """Without hooks, which some modules look for."""
 
+        def watched(
+            path: str, part: nn.Module, forward: Callable[..., Any], /, *args: Any, **named: Any
+        ) -> Any:
+            self.running.append((path, part))
+            self._recurrences = 0
+            try:
+                return forward(*args, **named)
+            finally:
+                self.running.pop()
 
-class _Tracer(fx.Tracer):
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        if rule_for(module):
-            return True
-        # torch's simplest modules are a call to a function. The others are refused under their own names.
-        family = type(module).__module__.removeprefix("torch.nn.modules.")
-        is_simple = family in ("activation", "container", "dropout", "flatten", "linear", "padding")
-        return super().is_leaf_module(module, name) and (
-            not is_simple or isinstance(module, nn.MultiheadAttention)
+        for path, part in module.named_modules():
+            if not isinstance(part, torch.jit.ScriptModule) and "forward" not in vars(part):
+                vars(part)["forward"] = partial(watched, path, part, part.forward)
+                stack.callback(vars(part).pop, "forward")
+
+    @property
+    def _path(self) -> str:
+        return self.prefix + f"{self.running[-1][0]}.".lstrip(".")
+
+    def _label(self, operation: str) -> str:
+        path, module = self.running[-1]
+        place = f"{type(module).__name__} {self.prefix}{path}".rstrip(". ")
+        return (
+            place
+            if type(module).__module__.startswith(("torch.nn.", "gatewise.nn"))
+            else f"{operation.strip('_')} in {place}"
         )
 
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Proxy(node, self)
-
-
-class _Root(nn.Module):
-    """Calls a module with a value for each argument that it needs; the others keep their defaults."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        listed = list(inspect.signature(module.forward).parameters.values())[1:]
-        self.needed = [
-            arg.name for arg in listed if arg.default is arg.empty and arg.kind is arg.POSITIONAL_OR_KEYWORD
-        ]
-
-    def forward(self, x: Any, arguments: Any) -> Any:
-        return self.module(x, *(arguments[name] for name in self.needed))
-
-
-@contextmanager
-def _left_as_they_are(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Puts modules in eval mode, and undoes that and whatever `forward` stores on them while it is traced."""
-    saved = [(part, dict(vars(part)), dict(part._buffers)) for module in modules for part in module.modules()]
-    values = [(tensor, tensor.clone()) for module in modules for tensor in module.buffers()]
-    try:
-        for part, *_ in saved:
-            part.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for part, attributes, buffers in saved:
-            for now, before in ((vars(part), attributes), (part._buffers, buffers)):
-                now.clear()
-                now.update(before)
-        for tensor, earlier in values:
-            if not torch.equal(tensor, earlier):
-                tensor.copy_(earlier)
-
-
-def _traced(module: nn.Module) -> tuple[_Root, fx.Graph]:
-    root = _Root(module)
-    try:
-        with _left_as_they_are([module]):
-            return root, _Tracer().trace(root)
-    except (*FAILURES, fx.proxy.TraceError) as error:
-        raise UnsupportedError(f"cannot follow the forward of {type(module).__name__}: {error}") from error
-
-
-class _Interpreter(fx.Interpreter):
-    def __init__(
-        self, root: _Root, graph: fx.Graph, tracker: Tracker, prefix: str, attempts: Attempts
-    ) -> None:
-        super().__init__(root, graph=graph)
-        self.tracker, self.prefix, self.attempts = tracker, prefix, attempts
-        self.extra_traceback = False
-
-    def run_node(self, node: fx.Node) -> Any:
-        if not node.op.startswith("call_"):
-            return super().run_node(node)
-        args, keywords = self.fetch_args_kwargs_from_env(node)
-        values = tree_leaves((args, keywords))
-        is_tracked = any(isinstance(value, Tracked | Tokens) for value in values)
-        if node.op == "call_module":
-            module = self.fetch_attr(str(node.target))
-            path = (self.prefix + f"{node.target}.".removeprefix("module.")).removesuffix(".")
-            with self.attempts.at(f"{type(module).__name__} {path}".strip()):
-                if not is_tracked:
-                    return module(*args, **keywords)
-                if (rule := rule_for(module)) is None:
-                    raise UnsupportedError("a stream has no such layer")
-                run_hooks(module)
-                return rule(self.tracker, f"{path}." if path else "", module, *args, **keywords)
-        op = node.target if isinstance(node.target, str) else node.target.__name__
-        with self.attempts.at(op):
-            if op == "getitem" and not isinstance(args[0], Tracked | Tokens | torch.Tensor):
-                return super().run_node(node)
-            if any(isinstance(value, Argument) for value in values):
-                if is_tracked:
-                    raise UnsupportedError("only a recurrent layer can take forward's further arguments")
-                return next(value for value in values if isinstance(value, Argument))
-            if not is_tracked:
-                return super().run_node(node)
-
-            def call(*given: Any, **named: Any) -> Any:
-                return getattr(self, node.op)(node.target, given, named)
-
-            return functions.apply(self.tracker, self.prefix + node.name, op, call, args, keywords)
-
-
-def _check(root: _Root, tracker: Tracker, frames: Tokens | Tracked, returned: list, model: Model) -> None:
-    """Run the module itself. An argument of `forward` that it hands to a layer is that layer's state."""
-    tracked = [at for at, value in enumerate(returned) if isinstance(value, Tracked)]
-    chosen = [at for at in tracked if not tracker.is_state(returned[at])] or tracked[:1]
-    inputs = dict.fromkeys(model.extra_inputs, 0.75)
-    states: dict[nn.Module, Any] = {}
-    like = next(root.parameters(), torch.zeros(()))
-
-    def before(layer: nn.Module, args: tuple, keywords: dict) -> tuple[tuple, dict]:
-        hx = args[1] if len(args) > 1 else keywords.pop("hx", None)
-        if isinstance(layer, Layer):
-            own = [
-                name
-                for name in layer.cell.inputs
-                if not isinstance(keywords.get(name), torch.Tensor | float | int)
-            ]
-            keywords |= dict.fromkeys(own, 0.75)
-        return (args[0], states.get(layer) if isinstance(tree_leaves(hx)[0], Argument) else hx), keywords
-
-    def after(layer: nn.Module, args: tuple, result: Any) -> None:
-        states[layer] = result if isinstance(layer, nn.RNNCellBase) else result[1]
-
-    def source(given: np.ndarray) -> list[np.ndarray]:
-        x = torch.from_numpy(given).to(like if given.dtype.kind == "f" else like.device)
-        results = tree_leaves(root(x, {name: inputs.get(name, Argument(name)) for name in root.needed}))
-        return [functions.as_array(results[at]) for at in chosen]
-
-    with _left_as_they_are([root]), ExitStack() as stack:
-        for layer in root.modules():
-            if isinstance(layer, nn.RNNBase | nn.RNNCellBase | Layer) and rule_for(layer):
-                stack.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
-                stack.enter_context(layer.register_forward_hook(after))
-        # A module for single frames, or one that keeps state, has to agree from call to call too.
-        calls = 6 if tracker.places.ndim == 1 or _keeps_state(root, source, frames) else 1
-        states.clear()
-        check_against_source(model, tracker, frames, [returned[at] for at in chosen], source, calls, **inputs)
-
-
-def _keeps_state(root: _Root, source: Callable[[np.ndarray], list], frames: Tokens | Tracked) -> bool:
-    given = np.ones(frames.labels.shape, np.int64 if isinstance(frames, Tokens) else np.float32)
-    with _left_as_they_are([root]):
-        first, second = source(given.copy()), source(given.copy())
-    return not all(np.array_equal(*pair, equal_nan=True) for pair in zip(first, second, strict=True))
-
-
-def _sizes(modules: Sequence[nn.Module]) -> list[int]:
-    """Likely sizes of the frame: those that layers take, and their sums for a `forward` that slices it."""
-    found = [
-        int(np.prod(vars(part)[name]))
-        for module in modules
-        for part in module.modules()
-        for name in _SIZE_ATTRIBUTES
-        if isinstance(vars(part).get(name), int | tuple)
-    ]
-    taken = [size for size in dict.fromkeys(found) if size > 0]
-    sums = sorted(a + b for a, b in combinations_with_replacement(taken[:6], 2))
-    return list(dict.fromkeys([*taken, *sums, *(size + 1 for size in taken[:6])]))
-
-
-class _Padded(nn.Module):
-    """A convolution in a chain, where it runs over time and sees only the past."""
-
-    def __init__(self, convolution: nn.Conv1d) -> None:
-        super().__init__()
-        self.convolution, self.reach = convolution, reach(convolution)
-        self.padding = convolution._reversed_padding_repeated_twice[0]
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        y = self.convolution(x if self.padding else nn.functional.pad(x, (self.reach, 0)))
-        return y[..., : x.shape[-1]]
-
-
-def _links(modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
-    """The modules of a chain, with containers opened and each convolution made causal."""
-    for module, following in zip(modules, [*modules[1:], None], strict=True):
-        # A Sequential with a recurrent layer inside is a chain too: it could not pass on that layer's pair.
-        holds_layer = any(isinstance(part, nn.RNNBase | Layer) for part in module.children())
-        if type(module) is nn.ModuleList or (type(module) is nn.Sequential and holds_layer):
-            yield from _links(list(module))
-        elif isinstance(module, nn.Conv1d) and rule_for(module):
-            yield _Padded(module)
-        elif not (
-            isinstance(module, nn.ConstantPad1d)
-            and isinstance(following, nn.Conv1d)
-            and (module.padding, module.value, following.padding) == ((reach(following), 0), 0, (0,))
+    def constant(self, tensor: Tensor) -> Node:
+        name, whole = self._weights.get(id(tensor.untyped_storage()), ("", None))
+        if (
+            whole is None
+            or whole.dtype != tensor.dtype
+            or not whole.is_floating_point()
+            or whole.untyped_storage().nbytes() != whole.nbytes
         ):
-            yield module
+            return self.assembly.constant(f"{self._path}constant", as_array(tensor).astype(np.float32))
+        strided = Strided.of(zip(tensor.shape, tensor.stride(), strict=True), int(tensor.storage_offset()))
+        return views.view(self.assembly.parameter(name, as_array(whole)), strided)
+
+    def note(self, nodes: Sequence[Node], operation: str) -> None:
+        self.assembly.note(nodes, self._label(operation), self._path)
+
+    def obstacle(self, operation: str, reason: str) -> None:
+        self.assembly.obstacles.append((self._label(operation), reason))
+
+    def clamped(self, node: Node, axis: int, operation: str) -> None:
+        self.assembly.clamped.append((node, axis, self._label(operation)))
+
+    def state_names(self, states: Sequence[str], direction: int) -> list[str]:
+        self._recurrences += direction == 0
+        suffix = (
+            f"_l{self._recurrences - 1}{'_reverse' * direction}" if is_recurrent(self.running[-1][1]) else ""
+        )
+        return [f"{self._path}{name}{suffix}" for name in states]
+
+    def link(self, before: Sequence[Node], after: Sequence[Node]) -> None:
+        self.assembly.links += zip(before, after, strict=True)
+
+    def draw(self, tensor: Tensor, draw: Draw) -> None:
+        self.obstacle(
+            draw.distribution.method,
+            "it draws values at random even in eval mode; give dropout training=self.training",
+        )
+        super().draw(tensor, draw)
 
 
-def to_model(source: nn.Module | Sequence[nn.Module], input_size: int | None = None) -> Model:
-    """The model that a module computes in eval mode, or a list of them run in order."""
-    modules = [source] if isinstance(source, nn.Module) else list(source)
-    if not modules or not all(isinstance(module, nn.Module) for module in modules):
-        raise TypeError("a chain is a list of one or more torch modules")
-    attempts, traced = Attempts(), cache(_traced)
+class _NoEscapes(TorchFunctionMode):
+    """These methods read a tensor's memory without any operator."""
 
-    def through(assembly: Assembly, module: nn.Module, prefix: str, x: Node | None) -> tuple[Assembly, Node]:
-        root, graph = traced(module)
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
 
-        def trial(leading: Sequence[int], feature_axis: int, *, alone: bool = False) -> tuple[Assembly, Node]:
-            """`alone` captures this module without those before it, and checks it against itself."""
-            tracker = Tracker(Assembly() if alone else assembly.branch(), leading)
-            frames: Tokens | Tracked = Tokens(tracker.places)
-            if x is not None:
-                node = tracker.assembly.start(x.width) if alone else x
-                frames = Tracked(
-                    np.moveaxis(tracker.put(node, tracker.places).labels, -1, feature_axis).copy()
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__) and self.tracer.is_tracked(args[0]):
+            self.tracer.obstacle(func.__name__, "it takes values out of torch, where a stream cannot follow")
+        return func(*args, **kwargs or {})
+
+
+class _Input(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    batch_axis: int | None = None
+    time_axis: int | None = None
+
+    def random(self, like: Tensor) -> Tensor:
+        values = torch.rand(self.shape) + 0.5 if self.dtype.is_floating_point else torch.zeros(self.shape)
+        return values.to(like.device, like.dtype if self.dtype.is_floating_point else self.dtype)
+
+
+class _Attribute(NamedTuple):
+    """One that changes from call to call: at the start, if it was there, and after a few calls."""
+
+    path: str
+    start: Snapshot | None
+    now: Snapshot
+
+    def tensors(self) -> Iterator[tuple[str, Tensor, np.ndarray]]:
+        """Each with its name as a state, and its initial value."""
+        leaves = self.now.leaves
+        known = self.start.leaves if self.start and self.start.spec == self.now.spec else [None] * len(leaves)
+        for at, (before, tensor) in enumerate(zip(known, leaves, strict=True)):
+            if isinstance(tensor, Tensor):
+                name = self.path.removeprefix("module.") + f".{at}" * (len(leaves) > 1)
+                if self.path == "fed":
+                    name = "hc"[at] if len(leaves) <= 2 else f"state.{at}"
+                start = torch.zeros_like(tensor)
+                if isinstance(before, Tensor) and before.numel() and before.dim() <= tensor.dim():
+                    start.copy_(before)
+                yield name, tensor, as_array(start).astype(np.float32)
+
+
+class _Reader:
+    def __init__(self, module: nn.Module, roles: Roles, weights: dict[str, np.ndarray], prefix: str) -> None:
+        self.module, self.roles, self.weights, self.prefix = module, roles, weights, prefix
+        self.constants = dict(roles.constants)
+        self.like = next((own for own in module.parameters() if own.is_floating_point()), torch.zeros(()))
+        self.label = f"{type(module).__name__} {prefix}".rstrip(". ")
+
+    def _caller(self) -> Caller:
+        return Caller(self.module, self.constants, self.roles.state)
+
+    def _states(self, inputs: Mapping[str, _Input]) -> tuple[Caller, dict[str, _Attribute]]:
+        """A caller that is under way, and each attribute that its calls change."""
+        caller = self._caller()
+        taken = [snapshot(caller)]
+        for _ in range(3):
+            caller({name: own.random(self.like) for name, own in inputs.items()})
+            taken.append(snapshot(caller))
+        start, first, _, last = taken
+        changing = [
+            path
+            for path, now in last.items()
+            if not all(path in own and own[path].equals(now) for own in taken[1:3])
+        ]
+        for path in changing:
+            if path not in first or first[path].outline != last[path].outline:
+                reason = "it changes from call to call, and is not a fixed set of tensors"
+                raise ObstacleError([(f"the attribute {path.removeprefix('module.')}", reason)], calls.RAN)
+        return caller, {path: _Attribute(path, start.get(path), last[path]) for path in changing}
+
+    def _traced_call(
+        self,
+        caller: Caller,
+        inputs: Mapping[str, _Input],
+        assembly: Assembly,
+        attributes: Iterable[_Attribute],
+        *,
+        is_first: bool,
+    ) -> tuple[list[Symbol], list[Node]]:
+        """The outputs, and the tensors of the `attributes` afterwards.
+
+        The first call finds those as they are.
+        """
+        tracer = _ModuleTracer(caller.module, assembly, self.prefix)
+        given = {name: own.random(self.like) for name, own in inputs.items()}
+        for name, tensor in given.items():
+            tracer.track_leaf(tensor, Op.INPUT, name)
+        for attribute in () if is_first else attributes:
+            for name, tensor, _ in attribute.tensors():
+                tracer.track_leaf(tensor, Op.STATE, name)
+            module_state.write(caller, attribute.path, attribute.now.value())
+        with ExitStack() as stack:
+            tracer.watch(caller.module, stack)
+            with _NoEscapes(tracer), tracer:
+                returned = caller(given)
+        if any(tensor.is_complex() for tensor in returned):
+            tracer.obstacle("its output", "a stream's outputs are real; return torch.view_as_real of it")
+        after = tensors_in([module_state.read(caller, attribute.path) for attribute in attributes])
+        return list(map(tracer.read, returned)), list(map(tracer.read_real, after))
+
+    def _trace(self, inputs: Mapping[str, _Input], *, flags_first_call: bool) -> tuple[TracedCall, bool]:
+        """Also whether the module keeps anything from one call to the next."""
+        caller, changing = self._states(inputs)
+        extras, attributes = caller.setup.extras, list(changing.values())
+        inputs = dict(inputs) | {
+            name: _Input(extra.shape, self.like.dtype, None, extra.time_axis)
+            for name, extra in extras.items()
+        }
+        first = next(iter(inputs.values()))
+        rows, steps = (
+            1 if axis is None else first.shape[axis] for axis in (first.batch_axis, first.time_axis)
+        )
+        assembly, states = Assembly(self.weights), dict[str, State]()
+        assembly.is_approximate = self.like.element_size() < 4
+        if steps > 1:
+            # The first call on a sequence shows all: its recurrences and its padding become the states.
+            with views.at_a_trial_length():
+                outputs, _ = self._traced_call(self._caller(), inputs, assembly, (), is_first=True)
+            nodes = [output.node for output in outputs]
+        else:
+            outputs, updates = self._traced_call(caller, inputs, assembly, attributes, is_first=False)
+            nodes = [output.node for output in outputs]
+            if flags_first_call:
+                opening = self._traced_call(self._caller(), inputs, assembly, attributes, is_first=True)
+                started = leaf(Op.STATE, "started", ())
+                nodes, updates = (
+                    [build.apply(Op.WHERE, started, *pair) for pair in zip(later, own, strict=True)]
+                    for later, own in ((nodes, [output.node for output in opening[0]]), (updates, opening[1]))
                 )
-            arguments = {name: Argument(name) for name in root.needed}
-            given = type(frames)(frames.labels.copy())
-            returned = _Interpreter(root, graph, tracker, prefix, attempts).run(frames, arguments)
-            with attempts.at(f"the output of {type(module).__name__}"):
-                output = tracker.output([v for v in tree_leaves(returned) if isinstance(v, Tracked)])
-                # A layer on its own is captured from its weights, with nothing in between to misread.
-                if alone and not rule_for(module):
-                    _check(root, tracker, given, tree_leaves(returned), tracker.assembly.finish(output))
-                return tracker.assembly, output
+                states[f"{self.prefix}started"] = State(started, views.constant(1), np.zeros(()))
+            kept = [own for attribute in attributes for own in attribute.tensors()]
+            for (name, _, start), update in zip(kept, updates, strict=True):
+                states[unused_name(self.prefix + name, states)] = State(
+                    leaf(Op.STATE, name, start.shape), update, start
+                )
+        arrays = {
+            name: Array(
+                leaf(Op.INPUT, name, own.shape),
+                own.shape,
+                _TYPES[kind_of(torch.empty(0, dtype=own.dtype))],
+                extras[name].default if name in extras else None,
+            ).along(own.batch_axis, own.time_axis if steps > 1 else None)
+            for name, own in inputs.items()
+        }
+        returned = {
+            f"output{at or ''}": Array(node, node.shape, _TYPES[own.kind])
+            for at, (node, own) in enumerate(zip(nodes, outputs, strict=True))
+        }
+        if self.roles.example is None or steps > 1:
+            returned = {name: own for name, own in returned.items() if own.node.batched} or returned
+            proper = {name: own for name, own in returned.items() if not assembly.is_state(own.node)}
+            returned = proper or dict(list(returned.items())[:1])
+        if not returned:
+            raise UnsupportedError("it returns no tensor")
+        return TracedCall(assembly, arrays, returned, states, rows, steps), bool(attributes)
 
-        def attempt(layout: tuple[tuple[int, ...], int]) -> tuple[Assembly, Node]:
-            leading, feature_axis = layout
-            first, second = (trial([size + more for size in leading], feature_axis) for more in (0, 2))
-            with attempts.at(type(module).__name__):
-                require_same(*(branch.finish(output) for branch, output in (first, second)))
-            trial([size + 8 for size in leading], feature_axis, alone=True)
-            return first
+    def _source(self, names: Sequence[str], inputs: Mapping[str, _Input]) -> Source:
+        caller = self._caller()
 
-        return attempts.first(attempt, _LAYOUTS)
+        def source(arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+            types = {name: own.dtype for name, own in inputs.items() if not own.dtype.is_floating_point}
+            returned = caller(
+                {
+                    name: torch.from_numpy(own).to(self.like.device, types.get(name, self.like.dtype))
+                    for name, own in arrays.items()
+                }
+            )
+            return [as_array(returned[int(name.removeprefix("output") or 0)]) for name in names]
 
-    def chain(size: int | None) -> Model:
-        assembly = Assembly()
-        x = None if size is None else assembly.start(size)
-        for index, module in enumerate(links):
-            assembly, x = through(assembly, module, f"{index}." * (len(links) > 1), x)
-        assert x is not None
-        return assembly.finish(x)
+        return source
 
-    with _left_as_they_are(modules):
-        links = list(_links(modules))
-        for link in links:
-            traced(link)
-        has_embedding = any(isinstance(part, nn.Embedding) for part in links[0].modules())
-        sizes = [input_size] if input_size else [*[None] * has_embedding, *_sizes(modules)]
-        if not sizes:
-            raise UnsupportedError("no layer says how many features a frame has; pass input_size=")
-        return attempts.first(chain, sizes)
+    def attempt(self, trials: Sequence[Mapping[str, _Input]], *, flags_first_call: bool = False) -> Model:
+        models = []
+        for inputs in trials:
+            try:
+                whole, remembers = self._trace(inputs, flags_first_call=flags_first_call)
+            except UnsupportedError:
+                raise
+            except FAILURES as error:
+                raise ObstacleError([(self.label, f"calling it fails: {error}")], 0) from error
+            call = calls.one_frame(whole)
+            models.append(calls.as_model(call, shaped=self.roles.example is not None))
+        calls.require_same(models[0], models[-1])
+        try:
+            count = 5 if call.steps == 1 else 2 if remembers else 1
+            check_against_source(models[-1], call, partial(self._source, list(call.outputs), inputs), count)
+        except ObstacleError:
+            # A state that starts as None may be treated otherwise than zeros would.
+            if flags_first_call or call.steps > 1 or not whole.states:
+                raise
+            return self.attempt(trials, flags_first_call=True)
+        return models[0]
+
+    def by_example(self, batch: int) -> Model:
+        names = list(parameters_of(self.module))
+        example = self.roles.named_example(names)
+        self.roles.check_names(example, names)
+        self.constants |= {
+            name: value for name, value in example.items() if not isinstance(value, Tensor | np.ndarray)
+        }
+        tensors = {
+            name: torch.as_tensor(value) for name, value in example.items() if name not in self.constants
+        }
+        if not tensors:
+            raise InputError("example has to hold at least one array")
+        shapes = calls.of_one_row({name: tuple(own.shape) for name, own in tensors.items()}, batch)
+        time = self.roles.time_axes(shapes)
+        trials = [
+            {
+                name: _Input(
+                    tuple(steps if axis == time[name] else n for axis, n in enumerate(shape)),
+                    tensors[name].dtype,
+                    None,
+                    time[name],
+                )
+                for name, shape in shapes.items()
+            }
+            for _, steps in _TRIALS
+        ]
+        return self.attempt(trials[: 1 + (trials[0] != trials[1])])
+
+    def _layouts(self, size: int | None) -> Iterator[Callable[[int, int], _Input]]:
+        """Each takes the rows and the steps. Without a size, frames are token ids."""
+        dtype, features = (torch.int64, ()) if size is None else (torch.float32, (size,))
+        yield lambda rows, steps: _Input((steps, rows, *features), dtype, 1, 0)
+        yield lambda rows, steps: _Input((rows, steps, *features), dtype, 0, 1)
+        if size is not None:
+            yield lambda rows, steps: _Input((rows, size, steps), dtype, 0, 2)
+        yield lambda rows, steps: _Input((rows, *features), dtype, 0)
+
+    def by_trying(self, sizes: Sequence[int | None]) -> Model:
+        names, failures = list(parameters_of(self.module)), []
+        self.roles.check_names({}, names)
+        # A module whose state has room for one row cannot be tried on more.
+        for most_rows in (max(_TRIALS)[0], 1):
+            for layout in (layout for size in sizes for layout in self._layouts(size)):
+                try:
+                    return self.attempt(
+                        [{names[0]: layout(min(rows, most_rows), steps)} for rows, steps in _TRIALS]
+                    )
+                except ObstacleError as failure:
+                    failures.append(failure)
+            if any(failure.progress for failure in failures):
+                break
+        raise furthest(failures)
+
+
+def capture(
+    module: nn.Module,
+    roles: Roles,
+    sizes: Sequence[int | None],
+    batch: int = 1,
+    weights: dict | None = None,
+    prefix: str = "",
+) -> Model:
+    """What `module` computes in eval mode. Without an example, its frames have one of `sizes`."""
+    with (
+        torch.inference_mode(False),
+        plain_operators(),
+        torch.no_grad(),
+        torch.random.fork_rng([]),
+        torch.jit.optimized_execution(False),
+        without_kernels(),
+    ):
+        torch.default_generator.manual_seed(0)
+        reader = _Reader(module, roles, {} if weights is None else weights, prefix)
+        return reader.by_example(batch) if roles.example is not None else reader.by_trying(sizes)

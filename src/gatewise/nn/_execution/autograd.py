@@ -63,7 +63,12 @@ def _on_reference(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
         inputs, parameters = own[: len(step.inputs)], own[len(step.inputs) :][: len(step.parameters)]
         runs.append(
             reference.scan(
-                step, job.batch, direction == 1, inputs, [s[direction] for s in initial], parameters
+                step,
+                job.batch,
+                direction == 1 or job.reverse,
+                inputs,
+                [s[direction] for s in initial],
+                parameters,
             )
         )
     outputs, finals = (zip(*results, strict=True) for results in zip(*runs, strict=True))

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from gatewise.backends.cpu.runtime.pool import borrow
+from gatewise.backends.cpu.sequence.arguments import Pass
 from gatewise.backends.cpu.sequence.kernel import program
+from gatewise.graph.strides import at_length
 from gatewise.nn._execution.autograd import KernelLaunch
 from gatewise.nn._execution.job import Job
 
@@ -43,19 +45,21 @@ class CpuLaunch(KernelLaunch):
     """A job with at least one token, ready to run on the kernels with a type and a number of threads."""
 
     def __init__(self, job: Job, dtype: torch.dtype, threads: int) -> None:
-        step, batch, directions, _, bfloat16 = self.job = job
+        step, batch, directions, _, bfloat16, length, _ = self.job = job
         self.dtype, self.program = dtype, program(step, dtype.itemsize, bfloat16)
-        self.partition = self.program.partition(batch, directions, threads)
+        self.partition = self.program.partition(batch, directions, threads, length)
         self.states, self.leaves = len(step.states), step.inputs + step.parameters
-        self.output_shapes = [(*batch.shape, directions * node.size) for node in step.outputs]
+        self.output_shapes = [
+            (*batch.shape, directions * at_length(node.size, length)) for node in step.outputs
+        ]
 
     @cached_property
     def sizes(self) -> list[int]:
         """The values in each of the job's tensors."""
         step, batch, directions, *_ = self.job
-        copies = {"input": batch.places, "flag": batch.places, "mask": batch.rows, "parameter": 1}
         states = [directions * batch.rows * node.size for node in step.states]
-        return states + directions * [node.size * copies[node.op] for node in self.leaves]
+        sizes = states + directions * [node.size * self.job.copies(node) for node in self.leaves]
+        return [at_length(size, self.job.length) for size in sizes]
 
     def _checked(self, tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
         return [
@@ -78,7 +82,7 @@ class CpuLaunch(KernelLaunch):
             0 if t is None else _address(t)
             for t in (saved, *tensors[:states], *finals, *outputs, *tensors[states:])
         ]
-        self.program.kernel(batch, "training" if saving else "inference")(self.partition, words)
+        self.program.kernel(batch, Pass.TRAINING if saving else Pass.INFERENCE)(self.partition, words)
         return outputs + finals, saved
 
     def backward(
@@ -91,7 +95,7 @@ class CpuLaunch(KernelLaunch):
         batch, states, leaves, outputs = self.job.batch, self.states, self.leaves, len(self.output_shapes)
         tensors, saved = self._checked(tensors), _readable(saved, self.partition.saved_floats, self.dtype)
         wanted = tuple([any(needed[states + index :: len(leaves)]) for index in range(len(leaves))])
-        kernel = self.program.kernel(batch, "backward", wanted)
+        kernel = self.program.kernel(batch, Pass.BACKWARD, wanted)
 
         # Both directions share a kernel, so each gets room for whatever either of them needs.
         results: list[Tensor | None] = [
@@ -116,7 +120,7 @@ class CpuLaunch(KernelLaunch):
                 # The gradient of a sum is one row, repeated.
                 listed += _readable(gradient[(0,) * len(batch.shape)], shape[-1], self.dtype), 0
             else:
-                listed += _readable(gradient, batch.places * shape[-1], self.dtype), shape[-1]
+                listed += _readable(gradient, batch.slots * shape[-1], self.dtype), shape[-1]
         for first in range(states, len(tensors), len(leaves)):
             listed += *tensors[first : first + len(leaves)], *results[first : first + len(leaves)]
         words = [item or 0 if item is None or type(item) is int else _address(item) for item in listed]

@@ -61,7 +61,7 @@ class TritonLaunch(KernelLaunch):
         )
         of_outputs = []
         for node, gradient in zip(step.outputs, gradients, strict=False):
-            shape = (batch.places, directions, node.size)
+            shape = (batch.slots, directions, node.size)
             of_outputs.append(saved.new_zeros(shape) if gradient is None else self._dense(gradient, shape))
         with self._on_device():
             passes = self._passes(tensors)
@@ -104,7 +104,7 @@ class TritonLaunch(KernelLaunch):
         ]
 
     def _leaf(self, node: Node, sides: Sequence[Tensor]) -> Tensor:
-        slots = {"parameter": 1, "mask": self.job.batch.rows}.get(node.op, self.job.batch.places)
+        slots = self.job.copies(node)
         parts = [self._dense(side, (slots, 1, node.size)) for side in sides]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
+from gatewise.graph.node import Node
+from gatewise.graph.ops import PER_SEQUENCE, Op
 from gatewise.graph.step import Step
 
 
@@ -23,6 +25,16 @@ class Job(NamedTuple):
     state_shapes: Sequence[tuple[int, ...]]
     # Whether products may round their factors to bfloat16.
     bfloat16: bool = False
+    # The step's dynamic length, if it has one.
+    length: int = 0
+    # Whether a single direction runs from each row's end.
+    reverse: bool = False
+
+    def copies(self, node: Node) -> int:
+        """How many values of an input or a parameter its tensor holds."""
+        return (
+            1 if node.op is Op.PARAMETER else self.batch.rows if node.op in PER_SEQUENCE else self.batch.slots
+        )
 
 
 class Launch(Protocol):

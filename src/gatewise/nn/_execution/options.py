@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from gatewise.backends.batch import Batch
-from gatewise.graph import options as rewrites
 from gatewise.graph.cell import Traced
 from gatewise.graph.node import Node, walk
+from gatewise.graph.ops import Op
+from gatewise.graph.passes import options as rewrites
 from gatewise.graph.step import Step
 
 RATES = ("recurrent_dropout", "input_dropout", "weight_dropout", "zoneout")
@@ -82,9 +83,12 @@ class Options:
             name for name in ("input_dropout", "recurrent_dropout", "zoneout") if getattr(self, name)
         )
 
-    def draw(self, node: Node, batch: Batch, like: Tensor) -> Tensor:
-        """The values of an input that `step_for` added, from torch's generator."""
-        purpose = node.attr.partition(".")[0]
+    def draw(self, node: Node, traced: Traced, batch: Batch, like: Tensor) -> Tensor:
+        """The values of an input that is noise, from torch's generator."""
+        if node.name in traced.draws:
+            method, args = traced.draws[node.name]
+            return getattr(like.new_empty(*batch.shape, node.size), method)(*args)
+        purpose = node.name.partition(".")[0]
         if purpose == "zoneout_share":
             return like.new_full((batch.rows, 1), self.zoneout)
         if purpose == "zoneout":
@@ -100,8 +104,10 @@ def check_probability(name: str, value: Any) -> None:
 @lru_cache(maxsize=512)
 def recurrent_matrices(traced: Traced) -> frozenset[str]:
     """The names of the matrices that multiply a state."""
-    weights = [node.args[1] for node in rewrites.entering_products(traced.step, traced.step.states)]
-    return frozenset(node.attr for node in walk(weights) if node.op == "parameter")
+    weights = filter(
+        None, map(rewrites.weight_of, rewrites.entering_products(traced.step, traced.step.states))
+    )
+    return frozenset(node.name for node in walk(weights) if node.op is Op.PARAMETER)
 
 
 @lru_cache(maxsize=512)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from gatewise.backends.batch import Batch
 from gatewise.graph.step import Step
-from gatewise.nn._execution.cpu import CpuLaunch
-from gatewise.nn._execution.dispatch import launch_for
+from gatewise.nn._execution.dispatch import cpu_launch, launch_for
 from gatewise.nn._execution.job import Job, Launch
 from gatewise.nn._torch.operators import OperatorLaunch
 
@@ -18,7 +17,7 @@ Arguments = Callable[[int, int, Tensor], Sequence[Tensor]]
 
 
 class PreparedCall:
-    """All that a call needs besides its tensors and their batch. `steps` has a folded step for each layer.
+    """All that a call needs besides its tensors and their batch. `steps` has a step for each layer.
 
     With `state_axes` of 1, states are (rows, ...); with 2, (layers * directions, rows, ...).
     """
@@ -49,7 +48,7 @@ class PreparedCall:
         threads, latest = torch.get_num_threads(), self._latest
         if latest[0] != (batch, dtype, threads):
             launches: list[Launch] = [
-                CpuLaunch(self._job(step, batch), dtype, threads) for step in self.steps
+                cpu_launch(self._job(step, batch), dtype, threads) for step in self.steps
             ]
             latest = self._latest = ((batch, dtype, threads), launches)
         return latest[1]

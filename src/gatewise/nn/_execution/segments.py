@@ -89,5 +89,5 @@ class Segments:
                 opened = self.flags[0].reshape(-1, 1)[self._opening].bool()
                 first = initial if hx is None else self._of_rows(hx[index], node.size)
                 start = torch.where(opened, start.index_select(0, self._opening), first)
-            found[f"reset_state.{node.attr}"] = start
+            found[f"reset_state.{node.name}"] = start
         return found

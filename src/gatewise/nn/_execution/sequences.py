@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from gatewise.backends.batch import Batch
+from gatewise.capture.torch.tracer import is_tracing
 from gatewise.compat import is_placeholder, is_vmapped
 
 
@@ -99,7 +100,7 @@ class Sequences:
             raise ValueError(f"{layer}: Expected input to be 2D or 3D, got {input.dim()}D instead")
         self.unbatched = input.dim() == 2
         x = self.data = input.unsqueeze(self.row_axis) if self.unbatched else input
-        if defer and is_placeholder(x) and x.device.type == "cpu":
+        if is_tracing() or (defer and is_placeholder(x) and x.device.type == "cpu"):
             known = None if lengths is None else length_tensor(lengths, x.shape[self.row_axis])
             self.batch = SymbolicBatch(tuple(x.shape[:2]), batch_first, known)
         elif lengths is not None and (is_vmapped(lengths) or is_placeholder(lengths)):
@@ -121,7 +122,7 @@ class Sequences:
         batch, device = self.batch, self.data.device
         if self.packing is not None:
             places = batch.place(np.arange(batch.steps)[:, None], np.arange(batch.rows)).clip(
-                max=batch.places - 1
+                max=batch.slots - 1
             )
             tokens, rows, lengths = (
                 torch.tensor(t, device=device) for t in (places, batch.order, batch.lengths)

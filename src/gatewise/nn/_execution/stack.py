@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn.functional import dropout
 
-from gatewise.backends.reference import fold
 from gatewise.graph.cell import Traced
 from gatewise.nn._execution.options import Options, recurrent_matrices, step_for
 from gatewise.nn._execution.precision import (
@@ -108,16 +107,15 @@ class Stack(NamedTuple):
                 named[name] = check_like(value, x, rounded)
             named.update(probes[index] if probes else {})
             inputs = [
-                named[n.attr] if n.attr in named else self.options.draw(n, batch, x) for n in step.inputs
+                named[n.name] if n.name in named else self.options.draw(n, self.layers[layer], batch, x)
+                for n in step.inputs
             ]
-            return inputs + fold(
-                step, self._checked_weights(self.layers[layer], self.weights[index], x, rounded)
-            )
+            return inputs + self._checked_weights(self.layers[layer], self.weights[index], x, rounded)
 
         # Only a trace holds on to the layers below.
         shown: list[Sequence[Tensor]] = []
         prepared = PreparedCall(
-            [step.folded[0] for step in steps],
+            steps,
             first.state_shapes,
             directions,
             2,
@@ -154,7 +152,7 @@ def _cell_inputs(sequences: Sequences, traced: Traced, given: dict[str, Any]) ->
     declared, found = traced.cell.inputs, {}
     for name in given.keys() - declared.keys():
         raise TypeError(f"the {traced.cell.__name__} cell takes no input named {name!r}")
-    for node, (name, spec) in zip(traced.step.inputs[1:], declared.items(), strict=True):
+    for node, (name, spec) in zip(traced.step.inputs[1:], declared.items(), strict=False):
         value = spec.default if given.get(name) is None else given[name]
         if value is None:
             raise TypeError(f"the {traced.cell.__name__} cell needs {name}= for each step")

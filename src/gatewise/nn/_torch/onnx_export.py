@@ -3,47 +3,40 @@
 Axes: T steps, B rows, D directions, H hidden.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.scan import scan_op
 
-from gatewise.backends.reference import evaluate
-from gatewise.cells.onnx_forms import FORMS, Form
-from gatewise.graph.cell import Traced
+from gatewise.backends.reference import TorchLibrary
+from gatewise.cells.onnx_forms import Form
+from gatewise.cells.onnx_matching import Match, match
+from gatewise.compat import scan_operator
+from gatewise.graph.evaluate import evaluate
 from gatewise.graph.node import Node, walk
-from gatewise.graph.options import with_padding
-from gatewise.graph.recurrences import Recurrence, recurrences
+from gatewise.graph.ops import PER_SEQUENCE, Op
+from gatewise.graph.passes.lowering import lower_roots
+from gatewise.graph.passes.options import with_padding
+from gatewise.graph.passes.recurrences import Recurrence, recurrences
 from gatewise.graph.step import Step
-from gatewise.nn._execution.options import step_for
+
+
+class _Exported(TorchLibrary):
+    def softplus(self, a: Tensor) -> Tensor:
+        # The reference's form would become Log(Sigmoid), which runtimes compute too roughly.
+        return torch.nn.functional.softplus(a)
 
 
 def _evaluate(order: Sequence[Node], values: dict[Node, Tensor], like: Tensor) -> None:
-    for node in order:
-        if node.op == "softplus" and node not in values:
-            # The reference's form would become Log(Sigmoid), which runtimes compute too roughly.
-            values[node] = torch.nn.functional.softplus(values[node.args[0]])
-        evaluate([node], values, like)
+    evaluate(_Exported(like), order, values)
 
 
-def _standard_form(step: Step) -> tuple[Form, Traced] | None:
-    for form in FORMS if step.states else ():
-        for bias in (True, False):
-            traced = form.cell.trace(step.inputs[0].size, step.states[0].size, bias)
-            if step_for(traced, ()).folded[0].digest == step.digest:
-                return form, traced
-    return None
-
-
-def _unfolded(traced: Traced, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
-    """A standard cell's weights by name. Folding has at most cut a matrix into rows."""
-    pieces = defaultdict(list)
-    for node, tensor in zip(step_for(traced, ()).folded[1], parameters, strict=True):
-        pieces[node.args[0].attr if node.op == "rows" else node.attr].append(tensor)
-    return {spec.name: torch.cat(pieces[spec.name]).reshape(spec.shape) for spec in traced.parameters}
+def _standard(step: Step) -> Match | None:
+    """If all of a lowered step is one standard node."""
+    parts = recurrences(step)
+    found = match(parts[0]) if len(parts) == 1 and step.outputs == step.updates[:1] else None
+    return found if found and step.inputs == (found.x,) else None
 
 
 def _standard_node(
@@ -77,23 +70,23 @@ def _scan(
     """Adds the outputs of `part` to `values`, and returns its final states. A Scan's own values are flat."""
     # A Scan counts its steps by its inputs, so it needs one.
     scanned, results = part.inputs or (frame,), (*part.updates, *part.outputs)
-    body = walk(results, stop=lambda node: node in scanned or node.op == "parameter")
-    fixed = [node for node in body if node.op == "parameter"]
+    body = walk(results, stop=lambda node: node in scanned or node.op is Op.PARAMETER)
+    fixed = [node for node in body if node.op is Op.PARAMETER]
 
     def combine(*tensors: Tensor) -> list[Tensor]:
         inner = {
-            node: tensor.unflatten(-1, node.shape) if node.batched else tensor
+            node: tensor.reshape(tensor.shape[0], *node.shape) if node.batched else tensor
             for node, tensor in zip((*part.states, *scanned, *fixed), tensors, strict=True)
         }
         _evaluate(body, inner, tensors[0])
         rows = tensors[0].shape[0]
-        return [inner[node].expand(rows, *node.shape).flatten(1).clone() for node in results]
+        return [inner[node].expand(rows, *node.shape).reshape(rows, node.size).clone() for node in results]
 
     _evaluate(walk(scanned, stop=values.__contains__), values, like)
-    sequences = [values[node].flatten(2).contiguous() for node in scanned]
-    found = scan_op(combine, states, sequences, tuple(values[node] for node in fixed))
+    sequences = [values[node].reshape(*like.shape[:2], node.size).contiguous() for node in scanned]
+    found = scan_operator()(combine, states, sequences, tuple(values[node] for node in fixed))
     for node, sequence in zip(part.outputs, found[len(states) :], strict=True):
-        values[node] = sequence.unflatten(-1, node.shape)
+        values[node] = sequence.reshape(*like.shape[:2], *node.shape)
     return list(found[: len(states)])
 
 
@@ -105,43 +98,62 @@ def _one_direction(
     after: dict[Node, Tensor] = {}
     values = {node: t.reshape(node.shape) for node, t in zip(step.parameters, parameters, strict=True)}
     for node, tensor in zip(step.inputs, inputs, strict=True):
-        values[node] = (tensor.flip(0) if reverse else tensor).unflatten(-1, node.shape)
+        values[node] = (tensor.flip(0) if reverse else tensor).reshape(*x.shape[:2], *node.shape)
     for part in recurrences(step):
-        finals = _scan(part, step.inputs[0], values, [before[n].flatten(1).clone() for n in part.states], x)
+        finals = _scan(
+            part, step.inputs[0], values, [before[n].reshape(-1, n.size).clone() for n in part.states], x
+        )
         after |= dict(zip(part.states, finals, strict=True))
     _evaluate(walk(step.outputs, stop=values.__contains__), values, x)
-    outputs = [values[node].expand(*x.shape[:2], *node.shape).flatten(2) for node in step.outputs]
+    outputs = [
+        values[node].expand(*x.shape[:2], *node.shape).reshape(*x.shape[:2], node.size)
+        for node in step.outputs
+    ]
     return [y.flip(0) if reverse else y for y in outputs] + [
-        after[node].unflatten(-1, state.shape[1:]) for node, state in before.items()
+        after[node].reshape(state.shape) for node, state in before.items()
     ]
 
 
 def onnx_scan(
-    step: Step, directions: int, batch_first: bool, lengths: Tensor | None, tensors: Sequence[Tensor]
+    step: Step,
+    directions: int,
+    batch_first: bool,
+    reverse: bool,
+    lengths: Tensor | None,
+    tensors: Sequence[Tensor],
 ) -> list[Tensor]:
     """Takes and gives what `gatewise::scan` does."""
     listed, time = [tensor.detach() for tensor in tensors], int(batch_first)
     states, rest = listed[: len(step.states)], listed[len(step.states) :]
     x, each = rest[0].transpose(0, time), len(step.inputs) + len(step.parameters)
     sides = [rest[index * each :][:each] for index in range(directions)]
-    if standard := _standard_form(step):
-        weights = [_unfolded(standard[1], own[1:]) for own in sides]
-        y, *finals = _standard_node(standard[0], weights, x, states, lengths)
+    lowered = step.with_roots(lower_roots(step.roots))
+    if not reverse and (standard := _standard(lowered)):
+        weights = []
+        for own in sides:
+            values = {node: t.reshape(node.shape) for node, t in zip(step.parameters, own[1:], strict=True)}
+            _evaluate(walk(node for node, _ in standard.weights.values()), values, x)
+            weights.append(
+                {name: values[node].reshape(shape) for name, (node, shape) in standard.weights.items()}
+            )
+        y, *finals = _standard_node(standard.form, weights, x, states, lengths)
         return [y.transpose(0, time), *finals]
 
     runs = []
     for index, own in enumerate(sides):
         inputs = [
-            tensor.expand(x.shape[0], -1, -1)
-            if node.op == "mask"
+            tensor.reshape(1, -1, node.size).expand(x.shape[0], -1, -1)
+            if node.op in PER_SEQUENCE
             else tensor.reshape(*rest[0].shape[:2], node.size).transpose(0, time)
             for node, tensor in zip(step.inputs, own, strict=False)
         ]
         if lengths is not None:
             inputs.append((torch.arange(x.shape[0])[:, None] < lengths)[..., None].to(x.dtype))
-        run = step if lengths is None else with_padding(step)
+        run = lowered if lengths is None else with_padding(lowered)
         runs.append(
-            _one_direction(run, inputs, [s[index] for s in states], own[len(step.inputs) :], index == 1)
+            _one_direction(
+                run, inputs, [s[index] for s in states], own[len(step.inputs) :], index == 1 or reverse
+            )
         )
     results = list(zip(*runs, strict=True))
     outputs = [torch.cat(both, -1).transpose(0, time) for both in results[: len(step.outputs)]]

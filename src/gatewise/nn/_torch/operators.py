@@ -10,19 +10,19 @@ import weakref
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import compress, count
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from gatewise.compat import is_forward_mode, is_placeholder
-from gatewise.graph.node import Node, make
+from gatewise.graph.ops import Op
 from gatewise.graph.step import Step
-from gatewise.nn._execution.autograd import ReferenceLaunch
-from gatewise.nn._execution.cpu import CpuLaunch
 from gatewise.nn._execution.dispatch import launch_for
 from gatewise.nn._execution.job import Job
 from gatewise.nn._execution.sequences import padded_batch
+from gatewise.runtime import stored_graph
 
 
 class Description(NamedTuple):
@@ -32,25 +32,20 @@ class Description(NamedTuple):
     directions: int
     batch_first: bool
     bfloat16: bool
+    reverse: bool = False
 
 
 @lru_cache(maxsize=512)
 def _read(text: str) -> Description:
     settings = json.loads(text)
-    data = settings.pop("step")
-    nodes: list[Node] = []
-    for op, args, shape, attr in data.pop("nodes"):
-        nodes.append(make(op, tuple(nodes[index] for index in args), tuple(shape), attr))
-    initial = tuple(data.pop("initial"))
-    listed = {field: tuple(nodes[index] for index in indices) for field, indices in data.items()}
-    return Description(Step(**listed, initial=initial), **settings)
+    return Description(**settings | {"step": stored_graph.from_data(settings["step"])})
 
 
 def _job(text: str, lengths: Tensor | None, tensors: list[Tensor]) -> Job:
-    step, directions, batch_first, bfloat16 = _read(text)
+    step, directions, batch_first, bfloat16, reverse = _read(text)
     *states, x = tensors[: len(step.states) + 1]
     shapes = [state.shape for state in states]
-    return Job(step, padded_batch(x, batch_first, lengths), directions, shapes, bfloat16)
+    return Job(step, padded_batch(x, batch_first, lengths), directions, shapes, bfloat16, 0, reverse)
 
 
 class OperatorLaunch(NamedTuple):
@@ -59,13 +54,13 @@ class OperatorLaunch(NamedTuple):
     job: Job
 
     def __call__(self, tensors: Sequence[Any], checked: bool = False) -> Sequence[Tensor]:
-        step, batch, directions, shapes, bfloat16 = self.job
+        step, batch, directions, shapes, bfloat16, _, reverse = self.job
         x = tensors[len(step.states)]
         states = [
             x.new_full(shape, value) if state is None else state
             for state, shape, value in zip(tensors, shapes, step.initial, strict=False)
         ]
-        description = Description(step, directions, batch.batch_first, bfloat16)
+        description = Description(step, directions, batch.batch_first, bfloat16, reverse)
         text = json.dumps(description._asdict(), default=Step.to_data)
         return torch.ops.gatewise.scan(text, batch.lengths, [*states, *tensors[len(states) :]])
 
@@ -76,8 +71,8 @@ def _scan(text: str, lengths: Tensor | None, tensors: list[Tensor]) -> list[Tens
     if torch.onnx.is_in_onnx_export():
         from gatewise.nn._torch.onnx_export import onnx_scan
 
-        step, directions, batch_first, _ = _read(text)
-        return onnx_scan(step, directions, batch_first, lengths, tensors)
+        step, directions, batch_first, _, reverse = _read(text)
+        return onnx_scan(step, directions, batch_first, reverse, lengths, tensors)
     saving = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     return _forward(text, lengths, tensors, saving)[:-1]
 
@@ -86,9 +81,34 @@ torch.library.define("gatewise::scan", "(str description, Tensor? lengths, Tenso
 torch.library.impl("gatewise::scan", "CompositeImplicitAutograd", _scan)
 
 # What forward saves has a size that depends on the lengths and the threads, which a graph cannot express.
-# The graph holds a handle in its place, and the values stay here for as long as the handle's memory lives.
-_kept: dict[int, tuple[CpuLaunch, Tensor]] = {}
+# The graph holds a handle in its place, and autograd's record stays here for as long as the handle's memory
+# lives.
+_kept: dict[int, "_Record"] = {}
 _serials = count()
+
+
+class _Record(NamedTuple):
+    leaves: list[Tensor]
+    ends: list[GradientEdge | None]
+
+
+def _run(
+    text: str, lengths: Tensor | None, tensors: list[Tensor], saving: bool
+) -> tuple[list[Tensor], _Record]:
+    # An operator runs below autograd. Leaving inference mode brings it back.
+    with torch.inference_mode(False) if saving else torch.no_grad():
+        leaves = [tensor.detach().requires_grad_(saving) for tensor in tensors]
+        job = _job(text, lengths, leaves)
+        kinds = [
+            node.op for node in job.step.states + (job.step.inputs + job.step.parameters) * job.directions
+        ]
+        given = [
+            leaf.detach() if op in (Op.FLAG, Op.MASK) else leaf
+            for leaf, op in zip(leaves, kinds, strict=True)
+        ]
+        results = launch_for(job, given)(given)
+        ends = [get_gradient_edge(result) if result.requires_grad else None for result in results]
+    return [result.detach().contiguous() for result in results], _Record(leaves, ends)
 
 
 @torch.library.custom_op("gatewise::scan_forward", mutates_args=())
@@ -96,14 +116,10 @@ def _forward(text: str, lengths: Tensor | None, tensors: list[Tensor], saving: b
     """The job's results, then the handle."""
     if is_forward_mode():
         raise RuntimeError("forward-mode AD cannot see into a compiled layer; call the layer itself")
-    job, serial = _job(text, lengths, tensors), next(_serials)
-    handle = torch.full((), serial, device="cpu")
-    if not job.batch.tokens:
-        return [*ReferenceLaunch(job)(tensors), handle]
-    launch = CpuLaunch(job, tensors[0].dtype, torch.get_num_threads())
-    results, saved = launch.forward(tensors, saving)
+    serial = next(_serials)
+    handle, (results, record) = torch.full((), serial, device="cpu"), _run(text, lengths, tensors, saving)
     if saving:
-        _kept[serial] = launch, saved
+        _kept[serial] = record
         weakref.finalize(handle.untyped_storage(), _kept.pop, serial)
     return [*results, handle]
 
@@ -126,19 +142,23 @@ def _backward(
     needed: list[bool],
 ) -> list[Tensor]:
     """The gradients of those of the job's tensors that are `needed`."""
-    if kept := _kept.get(int(handle)):
-        found = kept[0].backward(tensors, kept[1], gradients, needed)
-    elif (job := _job(text, lengths, tensors)).batch.tokens:
-        # The handle has been moved, as offloading does, so its values are worked out again.
-        launch = CpuLaunch(job, tensors[0].dtype, torch.get_num_threads())
-        found = launch.backward(tensors, launch.forward(tensors, True)[1], gradients, needed)
-    else:
-        # Without a step, the final states are the initial ones.
-        found = [
-            final.clone(memory_format=torch.contiguous_format) for final in gradients[len(job.step.outputs) :]
-        ]
-        found += [tensor.new_zeros(tensor.shape) for tensor in tensors[len(found) :]]
-    return cast(list[Tensor], list(compress(found, needed)))
+    # A handle that has been moved, as offloading does, has lost its record.
+    leaves, ends = _kept.get(int(handle)) or _run(text, lengths, tensors, True)[1]
+    wanted, reached = list(compress(leaves, needed)), [end for end in ends if end]
+    with torch.inference_mode(False), torch.no_grad():
+        found = torch.autograd.grad(
+            reached, wanted, list(compress(gradients, ends)), retain_graph=True, materialize_grads=True
+        )
+    # An operator's results may not share memory with anything else.
+    seen = {gradient.untyped_storage().data_ptr() for gradient in gradients}
+    results = []
+    for gradient in found:
+        is_shared = gradient.untyped_storage().data_ptr() in seen
+        results.append(
+            gradient.clone(memory_format=torch.contiguous_format) if is_shared else gradient.contiguous()
+        )
+        seen.add(gradient.untyped_storage().data_ptr())
+    return results
 
 
 @_backward.register_fake

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
+from llvmlite.binding import llvm_version_info
 
 from gatewise.backends.cpu.target import KernelConfig
+from gatewise.graph.strides import coefficients, is_dynamic
 
-I32, I64, POINTER, VOID = ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+POINTER, VOID = ir.PointerType(), ir.VoidType()
+# Older versions of LLVM take the alignment of a masked access as an argument.
+_TAKES_ALIGNMENT = llvm_version_info[0] < 22
 
 
 def _element(kind: ir.Type) -> ir.Type:
@@ -50,6 +55,8 @@ class Value:
     def like(self, other: "Value | float") -> "Value":
         if isinstance(other, Value):
             return other
+        if self.ir.type == I64:
+            return self.code.integer(int(other))
         number = int(other) if self.is_integer else float(other)
         return self.code.wrap(ir.Constant(self.ir.type, number))
 
@@ -77,10 +84,22 @@ class Value:
     def at_most(self, bound: "Value | float") -> "Value":
         return (self > bound).select(bound, self)
 
+    def converted(self, instruction: str, element: ir.Type) -> "Value":
+        """Each lane through one of LLVM's casts, such as "sext" or "fptosi"."""
+        kind = ir.VectorType(element, self.width) if isinstance(self.ir.type, ir.VectorType) else element
+        return self.code.wrap(getattr(self.code.builder, instruction)(self.ir, kind))
+
+    def cast(self, kind: ir.Type) -> "Value":
+        """The same bits as another type."""
+        return self.code.wrap(self.code.builder.bitcast(self.ir, kind))
+
+    def lane(self, index: int) -> "Value":
+        return self.code.wrap(self.code.builder.extract_element(self.ir, I32(index)))
+
     def bits(self) -> "Value":
         """The same bits as integers if these are floats, and as floats if these are integers."""
-        element = self.code.real if self.is_integer else ir.IntType(8 * self.code.format.itemsize)
-        return self.code.wrap(self.code.builder.bitcast(self.ir, ir.VectorType(element, self.width)))
+        element = self.code.real if self.is_integer else ir.IntType(8 * self.code.config.itemsize)
+        return self.cast(ir.VectorType(element, self.width))
 
     def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
@@ -106,7 +125,7 @@ class Pointer:
     def like(self, other: "Pointer") -> "Pointer":
         return other
 
-    def _moved(self, by: Index, element: ir.Type) -> "Pointer":
+    def moved(self, by: Index, element: ir.Type) -> "Pointer":
         if isinstance(by, int) and by == 0:
             return self
         return self.code.wrap(
@@ -114,10 +133,10 @@ class Pointer:
         )
 
     def __add__(self, floats: Index) -> "Pointer":
-        return self._moved(floats, self.code.real)
+        return self.moved(floats, self.code.real)
 
     def words(self, count: Index) -> "Pointer":
-        return self._moved(count, I64)
+        return self.moved(count, I64)
 
     def word(self, index: Index) -> Value:
         return self.words(index).read(I64)
@@ -128,23 +147,31 @@ class Pointer:
     def is_null(self) -> Value:
         return self.code.wrap(self.code.builder.icmp_unsigned("==", self.ir, self.code.null.ir))
 
-    def read(self, kind: ir.Type) -> Any:
-        return self.code.wrap(self.code.builder.load(self.ir, typ=kind, align=self.code.format.itemsize))
+    def as_integer(self) -> Value:
+        return self.code.wrap(self.code.builder.ptrtoint(self.ir, I64))
 
-    def load(self, width: int) -> Value:
-        return self.read(ir.VectorType(self.code.real, width))
-
-    def load_first(self, count: Value, width: int) -> Value:
-        """`count` floats, then zeros. Memory past them is not touched."""
-        lanes = self.code.wrap(ir.Constant(ir.VectorType(I32, width), list(range(width))))
-        mask = lanes < self.code.wrap(self.code.builder.trunc(count.ir, I32)).spread(width)
-        zeros = self.code.floats(0, width)
-        return self.code.call(
-            f"llvm.masked.load.{_suffix(zeros.ir.type)}.p0", zeros.ir.type, self, mask, zeros
+    def read(self, kind: ir.Type, align: int = 0) -> Any:
+        return self.code.wrap(
+            self.code.builder.load(self.ir, typ=kind, align=align or self.code.config.itemsize)
         )
 
-    def store(self, value: Value) -> None:
-        self.code.builder.store(value.ir, self.ir, align=self.code.format.itemsize)
+    def load(self, width: int, count: Value | None = None) -> Value:
+        """With `count`, so many floats and then zeros. Memory past them is not touched."""
+        zeros = self.code.floats(0, width)
+        if count is None:
+            return self.read(zeros.ir.type)
+        name = f"llvm.masked.load.{_suffix(zeros.ir.type)}.p0"
+        return self.code.call(name, zeros.ir.type, self, *self._masked(count, width), zeros)
+
+    def store(self, value: Value, count: Value | None = None, align: int = 0) -> None:
+        if count is None:
+            self.code.builder.store(value.ir, self.ir, align=align or self.code.config.itemsize)
+        else:
+            name = f"llvm.masked.store.{_suffix(value.ir.type)}.p0"
+            self.code.call(name, VOID, value, self, *self._masked(count, value.width))
+
+    def _masked(self, count: Value, width: int) -> list[Value]:
+        return [self.code.wrap(I32(1))] * _TAKES_ALIGNMENT + [self.code.first_lanes(count, width)]
 
     def prefetch(self) -> None:
         """Ask for this line in the L2 cache."""
@@ -171,21 +198,45 @@ def _suffix(kind: ir.VectorType) -> str:
     return f"v{kind.count}{kind.element.intrinsic_name}"
 
 
+class Span(NamedTuple):
+    """A vector of `width` floats from `start` on. If `valid` is given, only so many of them exist."""
+
+    start: Index
+    width: int
+    valid: Value | None = None
+
+
+class Rows(NamedTuple):
+    """A matrix: its first row and the distance between rows."""
+
+    start: Pointer
+    stride: Index
+
+    def at(self, row: Index) -> Pointer:
+        return self.start + row * self.stride
+
+    def moved(self, floats: Index) -> "Rows":
+        return Rows(self.start + floats, self.stride)
+
+
 class FunctionBuilder:
-    """One function being written. In `signature`, "p" is a pointer, "i" a 64-bit integer, a type itself."""
+    """One function being written. `signature` has the name and the type of each argument."""
+
+    # The dynamic length of the graph, if it has one. Integers that depend on it are worked out from this.
+    length: Value
 
     def __init__(
         self,
         module: ir.Module,
-        format: KernelConfig,
+        config: KernelConfig,
         name: str,
-        signature: Sequence[Any],
         result: ir.Type = VOID,
+        /,
+        **signature: ir.Type,
     ) -> None:
-        self.module, self.format = module, format
-        self.real = ir.FloatType() if format.itemsize == 4 else ir.DoubleType()
-        kinds = [POINTER if kind == "p" else I64 if kind == "i" else kind for kind in signature]
-        self.function = ir.Function(module, ir.FunctionType(result, kinds), name)
+        self.module, self.config = module, config
+        self.real = ir.FloatType() if config.itemsize == 4 else ir.DoubleType()
+        self.function = ir.Function(module, ir.FunctionType(result, list(signature.values())), name)
         self.function.attributes.add("nounwind")
         self._frame = ir.IRBuilder(self.function.append_basic_block())
         self._body = self.function.append_basic_block()
@@ -204,7 +255,19 @@ class FunctionBuilder:
         return (Pointer if isinstance(value.type, ir.PointerType) else Value)(self, value)
 
     def integer(self, value: Index) -> Value:
-        return value if isinstance(value, Value) else Value(self, I64(value))
+        if isinstance(value, Value):
+            return value
+        if not is_dynamic(value):
+            return Value(self, I64(int(value)))
+        *lower, total = (Value(self, I64(coefficient)) for coefficient in coefficients(value))
+        for coefficient in reversed(lower):
+            total = total * self.length + coefficient
+        return total
+
+    def first_lanes(self, count: Value, width: int) -> Value:
+        """True in the first `count` lanes."""
+        lanes = self.wrap(ir.Constant(ir.VectorType(I32, width), list(range(width))))
+        return lanes < count.converted("trunc", I32).spread(width)
 
     def floats(self, value: float, width: int) -> Value:
         return Value(self, ir.Constant(ir.VectorType(self.real, width), float(value)))
@@ -223,6 +286,11 @@ class FunctionBuilder:
             self.module, ir.FunctionType(result, [value.type for value in values]), name
         )
         return self.wrap(self.builder.call(function, values))
+
+    def call_address(self, address: Value, result: ir.Type, *arguments: Value | Pointer | int) -> Any:
+        values = [(self.integer(arg) if isinstance(arg, int) else arg).ir for arg in arguments]
+        kind = ir.FunctionType(result, [value.type for value in values])
+        return self.wrap(self.builder.call(self.builder.inttoptr(address.ir, kind.as_pointer()), values))
 
     def intrinsic(self, name: str, first: Value, *rest: Value | float) -> Value:
         """One of LLVM's lane-by-lane functions, such as "fmuladd" or "sqrt"."""
@@ -263,13 +331,40 @@ class FunctionBuilder:
             self.builder.branch(after)
         self.builder.position_at_end(after)
 
-    def spans(self, size: int, width: int) -> Iterator[tuple[Index, int]]:
-        """Use in a `for` loop: covers `size` floats exactly, as (start, lanes) of vectors and a rest."""
-        whole = size - size % width
-        if whole > width:
-            with self.loop(0, whole, width) as start:
-                yield start, width
+    def either(self, condition: Value) -> Iterator[bool]:
+        """As `cases`, for a condition."""
+        return (bool(value) for value in self.cases(condition.select(1, 0), (0, 1)))
+
+    def pieces(self, size: int, most: int) -> Iterator[tuple[Index, int]]:
+        """Use in a `for` loop: covers a constant `size` exactly, as (start, size) of equal pieces and a
+        rest."""
+        whole = size - size % most
+        if whole > most:
+            with self.loop(0, whole, most) as start:
+                yield start, most
         elif whole:
-            yield 0, width
+            yield 0, most
         if size > whole:
             yield whole, size - whole
+
+    def spans(self, size: int, width: int) -> Iterator[Span]:
+        """As `pieces`, for vectors, and also of a dynamic `size`."""
+        if not is_dynamic(size):
+            yield from (Span(*piece) for piece in self.pieces(size, width))
+            return
+        total, width = self.integer(size), min(width, self.config.lanes)
+        with self.loop(0, total - total % width, width) as start:
+            yield Span(start, width)
+        if width > 1:
+            with self.if_(total % width > 0):
+                yield Span(total - total % width, width, total % width)
+
+    def move(self, size: int, to: Pointer, source: Pointer | float, *, adding: bool = False) -> None:
+        """Copy or add `size` floats, or fill them with a number."""
+        for at, width, count in self.spans(size, 2 * self.config.lanes):
+            value = (
+                (source + at).load(width, count)
+                if isinstance(source, Pointer)
+                else self.floats(source, width)
+            )
+            (to + at).store(value + (to + at).load(width, count) if adding else value, count)

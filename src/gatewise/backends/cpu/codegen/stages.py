@@ -1,179 +1,159 @@
-"""Code for the stages of a schedule: fused element-wise loops and calls to the matrix routines."""
+"""Code for the stages of a schedule. Layers, streams and object files differ only in where values lie."""
 
-from collections.abc import Callable
-from functools import reduce
-from operator import add
-from typing import NamedTuple
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
 
-from gatewise.backends.cpu.codegen.builder import VOID, FunctionBuilder, Index, Pointer, Value
+from gatewise.backends.cpu.codegen.arena import body_memory
+from gatewise.backends.cpu.codegen.builder import I64, FunctionBuilder, Index, Pointer, Rows, Value
+from gatewise.backends.cpu.codegen.loops import Locate, emit_loop
 from gatewise.backends.cpu.codegen.thread_group import ThreadGroup
-from gatewise.backends.cpu.codegen.vector_math import OPERATIONS
-from gatewise.graph.node import Node, viewed
-from gatewise.graph.schedule import Loop, Write
-
-# The address of one row's values of a leaf, a place or a stored node.
-Locate = Callable[[Node], Pointer]
-
-
-class Rows(NamedTuple):
-    """A matrix: its first row and the distance between rows."""
-
-    start: Pointer
-    stride: Index
+from gatewise.graph.node import Node, leaf
+from gatewise.graph.ops import Op
+from gatewise.graph.planning.schedule import Call, Loop, Mode, Stage, Write
+from gatewise.graph.strides import Strided
+from gatewise.graph.views import constant, view
 
 
-def address(node: Node, locate: Locate) -> Pointer:
-    if node.op == "slice":
-        return address(node.args[0], locate) + node.attr
-    return address(node.args[0], locate) if node.op == "transpose" else locate(node)
+class StageEmitter(ABC):
+    """Runs stages on `count` rows, which the members of `group` share."""
 
+    def __init__(self, code: FunctionBuilder, group: ThreadGroup, count: Index) -> None:
+        self.code, self.group, self.count = code, group, count
 
-def _row_distance(node: Node) -> int:
-    """The floats between the rows of one token's matrix or column."""
-    return _row_distance(node.args[0]) if node.op == "slice" else node.width
+    @abstractmethod
+    def rows(self, base: Node, member: Index) -> Rows:
+        """Where the rows of a leaf or a stored node lie."""
 
+    def locate(self, member: Index, row: Index, base: Node) -> Pointer:
+        return self.rows(base, member).at(row)
 
-def _lane_sum(vector: Value) -> Value:
-    if vector.width == 1:
-        return vector
-    half = vector.width // 2
-    total = _lane_sum(vector.shuffle(range(half)) + vector.shuffle(range(half, 2 * half)))
-    return total + vector.shuffle([2 * half]) if vector.width % 2 else total
+    def multiply(self, call: Call) -> None:
+        """A product, for all rows."""
+        with self.group.each(self.count) as (member, row):
+            self.multiply_row(call, call.node.args[1], partial(self.locate, member, row))
 
+    def multiply_row(self, call: Call, weight: Node, locate: Locate) -> None:
+        """A product by the parameter `weight`, for one row."""
+        raise NotImplementedError("only streams multiply row by row")
 
-def move(
-    code: FunctionBuilder, size: int, to: Pointer, source: Pointer | float, *, adding: bool = False
-) -> None:
-    """Copy or add `size` floats, or fill them with a number."""
-    for at, width in code.spans(size, 2 * code.format.lanes):
-        value = (source + at).load(width) if isinstance(source, Pointer) else code.floats(source, width)
-        (to + at).store(value + (to + at).load(width) if adding else value)
-
-
-def emit_loop(code: FunctionBuilder, loop: Loop, locate: Locate) -> None:
-    """One row's pass of `loop`."""
-    computed = set(loop.nodes)
-    operands = [arg for node in loop.nodes for arg in node.args] + [write.value for write in loop.writes]
-    sources = {
-        node: address(node, locate)
-        for node in dict.fromkeys(operands)
-        if node not in computed and viewed(node).op != "constant"
-    }
-    places = {write: locate(write.place) + write.column for write in loop.writes}
-    height, size = loop.shape
-    for write in loop.writes:
-        if write.how == 0:
-            move(code, size, places[write], 0)
-
-    # Two vectors at a time give the core two independent chains through each activation.
-    stride = min(size, 2 * code.format.lanes)
-    with code.loop(0, height) as row:
-        sums = {write: code.variable(code.floats(0, stride)) for write in loop.writes if write.how == 1}
-        rests: dict[Write, list[Value]] = {write: [] for write in sums}
-        for at, width in code.spans(size, stride):
-            values = {node: code.floats(node.attr, width) for node in operands if node.op == "constant"}
-            for node, source in sources.items():
-                start = source + row * _row_distance(node) if node.shape[0] > 1 else source
-                values[node] = (start + at).load(width) if node.width > 1 else start.load(1).spread(width)
-            for node in loop.nodes:
-                values[node] = OPERATIONS[node.op](*(values[arg] for arg in node.args))
-            for write, place in places.items():
-                value = values[write.value]
-                if write.how == 1 and width == stride:
-                    sums[write].set(sums[write].get() + value)
-                elif write.how == 1:
-                    rests[write].append(value)
-                else:
-                    to = place + at if write.how == 0 else place + (row * write.place.width + at)
-                    to.store(value if write.how == "set" else to.load(width) + value)
-        for write, total in sums.items():
-            (places[write] + row).store(reduce(add, map(_lane_sum, [total.get(), *rests[write]])))
-
-
-def emit_pack(
-    code: FunctionBuilder, team: ThreadGroup, weight: Node, transposed: bool, source: Pointer, packed: Pointer
-) -> None:
-    """Each member packs the panels that it will multiply by."""
-    width, depth = weight.shape if transposed else reversed(weight.shape)
-    first, count = team.columns(width, code.format.panel)
-    routine, start = ("pack_transposed", first * depth) if transposed else ("pack", first)
-    code.call(
-        routine, VOID, count, depth, source + start, weight.width, packed + first * code.format.slots(depth)
-    )
-
-
-def emit_product(
-    code: FunctionBuilder,
-    team: ThreadGroup,
-    node: Node,
-    height: Index,
-    x: Rows,
-    addend: Rows | None,
-    to: Rows,
-    weights: Pointer,
-    *,
-    packed: bool,
-    turn: Index,
-) -> None:
-    """This member's columns of a product, for `height` rows. `x` is in the format of a factor."""
-    format, depth = code.format, code.format.slots(node.args[0].width)
-
-    def ends(column: Index) -> tuple:
-        start = (addend.start + column, addend.stride) if addend else (code.null, 0)
-        return *start, to.start + column, to.stride
-
-    if packed:
-        first, count = team.columns(node.width, format.panel)
-        panels = (weights + first * depth, format.panel * depth, format.panel)
-        code.call("multiply", VOID, height, count, depth, *x, *panels, *ends(first), turn)
-    elif node.attr:
-        first, count = team.columns(node.width, format.panel)
-        code.call("multiply_unpacked", VOID, height, count, depth, *x, weights + first * depth, *ends(first))
-    else:
-        whole = node.width - node.width % format.lanes
-        first, count = team.columns(whole, format.panel)
-        spans = [(first, count)]
-        if whole < node.width:
-            # The last vector is moved back to end with the row, so nothing past the weights is read.
-            spans.append((code.integer(node.width - format.lanes), team.is_last.select(format.lanes, 0)))
-        for index, (first, count) in enumerate(spans):
+    def run(self, stages: Sequence[Stage]) -> None:
+        """There is a barrier between stages. The one at the end is the caller's."""
+        for index, stage in enumerate(stages):
             if index:
-                team.wait()
-            panels = (weights + first, format.panel, node.width)
-            code.call("multiply", VOID, height, count, depth, *x, *panels, *ends(first), turn)
+                self.group.wait()
+            for call in stage.products:
+                self.multiply(call)
+            if stage.loops:
+                with self.group.each(self.count) as (member, row):
+                    for item in stage.loops:
+                        self._item(item, partial(self.locate, member, row))
+
+    def _item(self, item: Loop | Call, locate: Locate) -> None:
+        if isinstance(item, Loop):
+            emit_loop(self.code, item, locate)
+        elif item.node.op is Op.LOOP:
+            _Body(self, item, locate).emit()
+        else:
+            CALLS[item.node.op](self.code, item.node, locate)
 
 
-# The rows of a gradient that are finished together; their part of `left` stays in the L1 cache.
-_OUTER_ROWS = 48
-
-
-def emit_outer(
-    code: FunctionBuilder,
-    team: ThreadGroup,
-    weight: Node,
-    tokens: Value,
-    factors: tuple[Rows, Rows],
-    to: Rows,
-    fresh: Value,
-    room: Pointer | None,
+def copy(
+    code: FunctionBuilder, strided: Strided, source: Pointer | float, to: Pointer, mode: Mode = Mode.SET
 ) -> None:
-    """Add left.T @ right to this member's rows of a weight's gradient, or if `fresh` start it with that.
+    """The elements that `strided` picks from `source`, to where they lie densely."""
+    base, target = leaf(Op.ARGUMENT, 0, [strided.bounds[1] + 2]), leaf(Op.OUTPUT, 0, strided.shape)
+    value = view(base, strided) if isinstance(source, Pointer) else constant(source, strided.shape)
+    loop = Loop(strided.shape, [], [Write(value, target, Strided.dense(strided.shape), mode)])
+    emit_loop(code, loop, lambda node: to if node is target else source)  # type: ignore[arg-type,return-value]
 
-    With `room`, both factors are first packed there: a panel of the left one, and then the right one.
-    """
-    format, (left, right) = code.format, factors
-    first, count = team.columns(weight.shape[0], format.tile_rows)
-    depth, most = format.slots(tokens), _OUTER_ROWS
-    panels = (right.start, format.panel, right.stride)
-    if room:
-        panels = (room + depth * format.panel, depth * format.panel, format.panel)
-        most = format.panel - format.panel % format.tile_rows
-        code.call("pack", VOID, weight.width, tokens, *right, panels[0])
-    with code.loop(first, first + count, most) as top:
-        rows, start = (first + count - top).at_most(most), to.start + top * to.stride
-        columns = Rows(left.start + top, left.stride)
-        if room:
-            code.call("pack", VOID, rows, tokens, *columns, room)
-            columns = Rows(room, format.panel)
-        ends = (fresh.select(code.null, start), to.stride, start, to.stride)
-        code.call("multiply_outer", VOID, rows, weight.width, depth, *columns, *panels, *ends, 0)
+
+def row_number(index: Pointer, rows: int) -> tuple[Value, Value]:
+    """An index that is stored as a float, and whether it is one of `rows`."""
+    number = index.read(index.code.real)
+    is_valid = (number >= 0) & (number < rows)
+    return is_valid.select(number, 0).converted("fptosi", I64), is_valid
+
+
+def _entry(node: Node, at: Index, locate: Locate) -> Pointer:
+    """Element number `at` of a value that may be a view."""
+    place = locate(node.base) + node.strided.offset
+    axes = node.strided.coalesced().axes
+    for size, stride in reversed(axes[1:]):
+        place, at = place + at % size * stride, at // size
+    return place + at * axes[0][1] if axes else place
+
+
+def _gather(code: FunctionBuilder, node: Node, locate: Locate) -> None:
+    table, index = node.args
+    rest = table.strided.permuted(range(1, table.rank))
+    with code.loop(0, index.size) as at:
+        row, is_valid = row_number(_entry(index, at, locate), table.shape[0])
+        for valid in code.either(is_valid):
+            start = locate(table.base) + rest.offset + row * table.strided.strides[0]
+            copy(code, rest._replace(offset=0), start if valid else math.nan, locate(node) + at * rest.size)
+
+
+def _scatter_rows(code: FunctionBuilder, node: Node, locate: Locate) -> None:
+    values, index = node.args
+    width = node.size // node.shape[0]
+    code.move(node.size, locate(node), 0)
+    with code.loop(0, index.size) as at:
+        row, is_valid = row_number(_entry(index, at, locate), node.shape[0])
+        with code.if_(is_valid):
+            rest = values.strided.permuted(range(index.rank, values.rank))._replace(offset=0)
+            copy(code, rest, _entry(values, at * width, locate), locate(node) + row * width, Mode.ADD)
+
+
+def _cumsum(code: FunctionBuilder, node: Node, locate: Locate) -> None:
+    (source,), width, to = node.args, node.size // node.shape[0], locate(node)
+    copy(code, source.strided, locate(source.base), to)
+    with code.loop(1, node.shape[0]) as row:
+        code.move(width, to + row * width, to + (row - 1) * width, adding=True)
+
+
+CALLS = {Op.GATHER: _gather, Op.SCATTER_ROWS: _scatter_rows, Op.CUMSUM: _cumsum}
+
+
+class _Body(StageEmitter):
+    """A LOOP inside one row's step."""
+
+    def __init__(self, parent: StageEmitter, call: Call, outside: Locate) -> None:
+        super().__init__(parent.code, ThreadGroup(parent.code), 1)
+        self.parent, self.node, self.outside = parent, call.node, outside
+        self.memory, self.scratch = body_memory(call.node, self.code.config), outside(call.node)
+        self.given = dict(zip(call.node.body.arguments, call.node.args, strict=True))
+        self.results = {result.index: outside(result) for result in call.targets[1:]}
+        self.time: Index = 0
+
+    def _given(self, argument: Node) -> Pointer:
+        return self.outside(self.given[argument].base) + self.given[argument].strided.offset
+
+    def rows(self, base: Node, member: Index) -> Rows:
+        body = self.node.body
+        if base in self.memory.offsets:
+            return Rows(self.scratch + self.memory.offsets[base], 0)
+        if base.op is Op.OUTPUT:
+            return Rows(self.results[base.index] + self.time * base.size, 0)
+        return Rows(
+            self._given(base) + (self.time * base.size if base in body.arguments[: body.sequences] else 0), 0
+        )
+
+    def multiply_row(self, call: Call, weight: Node, locate: Locate) -> None:
+        self.parent.multiply_row(call, self.given[weight], locate)
+
+    def emit(self) -> None:
+        code, body, offsets = self.code, self.node.body, self.memory.offsets
+        states, steps = body.arguments[body.sequences :][: body.states], self.node.args[0].shape[0]
+        for state in states:
+            code.move(state.size, self.scratch + offsets[state], self._given(state))
+        with code.loop(0, steps) as count:
+            self.time = steps - 1 - count if body.reverse else count
+            self.run([stage for stages in self.memory.schedule.stages.values() for stage in stages])
+            for index, state in enumerate(states):
+                if (following := offsets[leaf(Op.NEXT_STATE, index, state.shape)]) != offsets[state]:
+                    code.move(state.size, self.scratch + offsets[state], self.scratch + following)
+        for index, state in enumerate(states, body.outputs):
+            if index in self.results:
+                code.move(state.size, self.results[index], self.scratch + offsets[state])

@@ -9,16 +9,20 @@ from decimal import Decimal
 from functools import cache
 
 import numpy as np
+from llvmlite import ir
 from numpy.polynomial import Chebyshev, Polynomial
 
-from gatewise.backends.cpu.codegen.builder import Value
+from gatewise.backends.cpu.codegen.builder import I64, Value
+from gatewise.graph.ops import Op
 
 _LN2 = math.log(2)
 _LN2_REST = float(Decimal(2).ln() - Decimal(_LN2))
+# The first two are short, so that their multiples are exact also without a fused multiply-add.
+_PI_PARTS = (float(np.float32(math.pi)), math.pi - float(np.float32(math.pi)), math.sin(math.pi))
 
 
 def _info(x: Value) -> np.finfo:
-    return np.finfo(np.float32 if x.code.format.itemsize == 4 else np.float64)
+    return np.finfo(np.float32 if x.code.config.itemsize == 4 else np.float64)
 
 
 def _economised(series: Sequence[float], low: float, high: float, degree: int) -> list[float]:
@@ -115,7 +119,7 @@ def log(x: Value) -> Value:
     info = _info(x)
     exponent = (x.bits() - x.like(math.sqrt(0.5)).bits()) >> info.nmant
     mantissa = (x.bits() - (exponent << info.nmant)).bits()
-    whole = x.code.wrap(x.code.builder.sitofp(exponent.ir, x.ir.type))
+    whole = exponent.converted("sitofp", x.code.real)
     finite = (x < math.inf).select(_fma(whole, _LN2, _log1p(mantissa - 1)), x)
     return (x <= 0).select(x.equals(0).select(x.like(-math.inf), math.nan), finite)
 
@@ -124,26 +128,122 @@ def softplus(x: Value) -> Value:
     return x.at_least(0) + _log1p(exp(-x.code.intrinsic("fabs", x)))
 
 
+def _nearest(x: Value) -> tuple[Value, Value]:
+    """The nearest whole number to `x`, in float64, and a sum whose lowest bit is that number's."""
+    shifted = x + 1.5 * 2.0**52
+    return shifted - 1.5 * 2.0**52, shifted
+
+
+def round_to_even(x: Value) -> Value:
+    large, size = 2.0 ** _info(x).nmant, x.code.intrinsic("fabs", x)
+    return (size < large).select(x.code.intrinsic("copysign", size + large - large, x), x)
+
+
+@cache
+def _fitted(function: Callable[[float], float], high: float, degree: int) -> list[float]:
+    """`function` from 0 to `high`, in powers of a variable that goes from -1 to 1."""
+    series = Chebyshev.interpolate(lambda u: np.vectorize(function)((u + 1) * high / 2), degree)
+    return [float(coefficient) for coefficient in series.convert(kind=Polynomial).coef]
+
+
+def _approximation(
+    x: Value, function: Callable[[float], float], high: float, degrees: tuple[int, int]
+) -> Value:
+    return _polynomial(_fma(x, 2 / high, -1), _fitted(function, high, degrees[_info(x).bits == 64]))
+
+
+@cache
+def _sine_series(bits: int) -> list[float]:
+    """(sin(r) - r) / r**3, in powers of r**2, for |r| <= 1.6."""
+    series = [(-1) ** (k + 1) / math.factorial(2 * k + 3) for k in range(16)]
+    return _economised(series, 0, 2.56, 4 if bits == 32 else 8)
+
+
+@cache
+def _atan_series(bits: int) -> list[float]:
+    """(atan(r) - r) / r**3, in powers of r**2, for |r| <= tan(pi / 8)."""
+    return _economised([(-1) ** (k + 1) / (2 * k + 3) for k in range(26)], 0, 0.172, 4 if bits == 32 else 11)
+
+
+def _odd(r: Value, series: Sequence[float]) -> Value:
+    return _fma(r * r * r, _polynomial(r * r, series), r)
+
+
+def _sine(x: Value, quarter_turns: int) -> Value:
+    """sin(x + quarter_turns * pi / 2).
+
+    Half turns are taken off in float64, so that a large x loses nothing.
+    """
+    wide = x if _info(x).bits == 64 else x.converted("fpext", ir.DoubleType())
+    turns, shifted = _nearest(wide * (1 / math.pi) + quarter_turns / 2)
+    rest = wide
+    for part in _PI_PARTS:
+        rest = _fma(turns - quarter_turns / 2, -part, rest)
+    odd = shifted.cast(ir.VectorType(I64, x.width)) << 63
+    rest = x.code.wrap(x.code.builder.xor(rest.cast(odd.ir.type).ir, odd.ir)).cast(wide.ir.type)
+    rest = (rest if wide is x else rest.converted("fptrunc", x.code.real)).at_most(1.6).at_least(-1.6)
+    return _odd(rest, _sine_series(_info(x).bits))
+
+
+def atan(x: Value) -> Value:
+    """From the nearest multiple of pi / 4."""
+    size = x.code.intrinsic("fabs", x)
+    is_far, is_large = size > math.sqrt(2) - 1, size > math.sqrt(2) + 1
+    above, below, start = (
+        is_large.select(large, is_far.select(far, near))
+        for large, far, near in (
+            (x.like(-1), size - 1, size),
+            (size, size + 1, x.like(1)),
+            (x.like(math.pi / 2), x.like(math.pi / 4), x.like(0)),
+        )
+    )
+    return x.code.intrinsic("copysign", start + _odd(above / below, _atan_series(_info(x).bits)), x)
+
+
+def _erf_ratio(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
+def _scaled_erfc(u: float) -> float:
+    """At x from 1 to 6, as u goes from 5 / 6 to 0."""
+    x = 1 / (u + 1 / 6)
+    return math.erfc(x) * math.exp(x * x)
+
+
+def erf(x: Value) -> Value:
+    size = x.code.intrinsic("fabs", x)
+    far = size.at_least(1).at_most(6)
+    tail = exp(-(far * far)) * _approximation(1 / far - 1 / 6, _scaled_erfc, 5 / 6, (7, 20))
+    near = x * _approximation(x * x, _erf_ratio, 1, (6, 12))
+    return (size < 1).select(near, x.code.intrinsic("copysign", 1 - tail, x))
+
+
 def _number(condition: Value, model: Value) -> Value:
     return condition.select(model.like(1), 0)
 
 
-OPERATIONS: dict[str, Callable[..., Value]] = {
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "div": lambda a, b: a / b,
-    "neg": lambda a: -a,
-    "broadcast": lambda a: a,
-    "sqrt": lambda a: a.code.intrinsic("sqrt", a),
-    "maximum": lambda a, b: b.equals(b).select(a.at_least(b), b),
-    "less": lambda a, b: _number(a < b, a),
-    "less_equal": lambda a, b: _number(a <= b, a),
-    "equal": lambda a, b: _number(a.equals(b), a),
-    "where": lambda test, a, b: test.equals(0).select(b, a),
-    "exp": exp,
-    "log": log,
-    "sigmoid": sigmoid,
-    "tanh": tanh,
-    "softplus": softplus,
+OPERATIONS: dict[Op, Callable[..., Value]] = {
+    Op.COPY: lambda a: a,
+    Op.DETACH: lambda a: a,
+    Op.NEG: lambda a: -a,
+    Op.EXP: exp,
+    Op.LOG: log,
+    Op.SQRT: lambda a: a.code.intrinsic("sqrt", a),
+    Op.TANH: tanh,
+    Op.SIGMOID: sigmoid,
+    Op.SOFTPLUS: softplus,
+    Op.ERF: erf,
+    Op.SIN: lambda a: _sine(a, 0),
+    Op.COS: lambda a: _sine(a, 1),
+    Op.ATAN: atan,
+    Op.ROUND: round_to_even,
+    Op.ADD: lambda a, b: a + b,
+    Op.SUB: lambda a, b: a - b,
+    Op.MUL: lambda a, b: a * b,
+    Op.DIV: lambda a, b: a / b,
+    Op.MAXIMUM: lambda a, b: b.equals(b).select(a.at_least(b), b),
+    Op.LESS: lambda a, b: _number(a < b, a),
+    Op.LESS_EQUAL: lambda a, b: _number(a <= b, a),
+    Op.EQUAL: lambda a, b: _number(a.equals(b), a),
+    Op.WHERE: lambda test, a, b: test.equals(0).select(b, a),
 }

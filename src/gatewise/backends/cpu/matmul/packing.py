@@ -4,11 +4,15 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from gatewise.backends.cpu.codegen.builder import FunctionBuilder, Pointer, Value
+from gatewise.backends.cpu.codegen.builder import I64, POINTER, FunctionBuilder, Pointer, Value
 from gatewise.backends.cpu.matmul import bfloat16
-from gatewise.backends.cpu.target import KernelConfig
+from gatewise.backends.cpu.target import KernelConfig, Storage
 
 Load = Callable[[Pointer], Value]
+# The first and the last arguments of a product.
+SIZES = {"height": I64, "width": I64, "depth": I64}
+ENDS = {"addend": POINTER, "addend_row": I64, "c": POINTER, "c_row": I64}
+_PACKING = {"width": I64, "depth": I64, "w": POINTER, "w_row": I64, "packed": POINTER, "pitch": I64}
 
 
 def _exchange(low: Value, high: Value, distance: int) -> tuple[Value, Value]:
@@ -31,20 +35,20 @@ def _along_rows(
 
     If the row holds the `terms` of a sum, its vectors are those of a factor, and `start` counts their slots.
     """
-    paired = terms and code.format.bfloat16
-    width, convert = code.format.lanes << paired, bfloat16.along if paired else lambda floats: floats
+    paired = terms and code.config.storage is Storage.BFLOAT16
+    width, convert = code.config.lanes << paired, bfloat16.along if paired else lambda floats: floats
     whole = size - size % width
     with code.loop(0, whole, width) as start:
         body(start >> paired, lambda row: convert((row + start).load(width)))
     with code.if_(whole < size):
-        body(whole >> paired, lambda row: convert((row + whole).load_first(size - whole, width)))
+        body(whole >> paired, lambda row: convert((row + whole).load(width, size - whole)))
 
 
-def multiply_unpacked(module: ir.Module, format: KernelConfig) -> None:
+def multiply_unpacked(module: ir.Module, config: KernelConfig, name: str) -> None:
     """c = a @ w.T + addend, with w as torch stores it. For calls too short to repay packing."""
     code, lanes = (
-        FunctionBuilder(module, format, "multiply_unpacked", "iii" + "pi" + "p" + "pi" + "pi"),
-        format.lanes,
+        FunctionBuilder(module, config, name, **SIZES, a=POINTER, a_row=I64, w=POINTER, **ENDS),
+        config.lanes,
     )
     height, width, depth, a, a_row, w, addend, addend_row, c, c_row = code.arguments
     with code.loop(0, width, lanes) as column:
@@ -69,18 +73,18 @@ def multiply_unpacked(module: ir.Module, format: KernelConfig) -> None:
     code.finish()
 
 
-def _packed_column(format: KernelConfig, packed: Pointer, column: Value, depth: Value) -> Pointer:
-    return packed + (column // format.panel * format.panel * depth + column % format.panel)
+def _packed_column(config: KernelConfig, packed: Pointer, column: Value, depth: Value) -> Pointer:
+    return packed + (column // config.panel * config.panel * depth + column % config.panel)
 
 
-def pack_transposed(module: ir.Module, format: KernelConfig) -> None:
+def pack_transposed(module: ir.Module, config: KernelConfig, name: str) -> None:
     """Pack w.T, where w has `width` rows of `depth` floats, `w_row` apart."""
-    code, lanes = FunctionBuilder(module, format, "pack_transposed", "ii" + "pi" + "p"), format.lanes
-    width, depth, w, w_row, packed = code.arguments
-    slots = format.slots(depth)
+    code, lanes = FunctionBuilder(module, config, name, **_PACKING), config.lanes
+    width, depth, w, w_row, packed, pitch = code.arguments
+    slots = config.slots(depth)
     with code.loop(0, width, lanes) as column:
         rows = [w + (column + lane).at_most(width - 1) * w_row for lane in range(lanes)]
-        top = _packed_column(format, packed, column, slots)
+        top = _packed_column(config, packed, column, slots)
 
         def move(start: Value, load: Load) -> None:
             square = [load(row) for row in rows]
@@ -89,20 +93,20 @@ def pack_transposed(module: ir.Module, format: KernelConfig) -> None:
                     square[i], square[i + distance] = _exchange(square[i], square[i + distance], distance)
             # Rows past the end land on the last one, which is then written over with its own values.
             for lane in reversed(range(lanes)):
-                (top + (start + lane).at_most(slots - 1) * format.panel).store(square[lane])
+                (top + (start + lane).at_most(slots - 1) * pitch).store(square[lane])
 
         _along_rows(code, depth, move, terms=True)
     code.finish()
 
 
-def pack(module: ir.Module, format: KernelConfig) -> None:
+def pack(module: ir.Module, config: KernelConfig, name: str) -> None:
     """Pack w, which has `depth` rows of `width` floats, `w_row` apart."""
-    code = FunctionBuilder(module, format, "pack", "ii" + "pi" + "p")
-    width, depth, w, w_row, packed = code.arguments
-    slots = format.slots(depth)
+    code = FunctionBuilder(module, config, name, **_PACKING)
+    width, depth, w, w_row, packed, pitch = code.arguments
+    slots = config.slots(depth)
 
     def slot(k: Value, load: Load) -> Value:
-        if not format.bfloat16:
+        if config.storage is not Storage.BFLOAT16:
             return load(w + k * w_row)
         second = load(w + (2 * k + 1).at_most(depth - 1) * w_row)
         return bfloat16.across(load(w + 2 * k * w_row), (2 * k + 1 < depth).select(second, 0))
@@ -112,15 +116,17 @@ def pack(module: ir.Module, format: KernelConfig) -> None:
 
         def move(column: Value, load: Load) -> None:
             with code.loop(top, (top + 8).at_most(slots)) as k:
-                (_packed_column(format, packed, column, slots) + k * format.panel).store(slot(k, load))
+                (_packed_column(config, packed, column, slots) + k * pitch).store(slot(k, load))
 
         _along_rows(code, width, move)
     code.finish()
 
 
-def narrow(module: ir.Module, format: KernelConfig) -> None:
+def narrow(module: ir.Module, config: KernelConfig, name: str) -> None:
     """Turn the `height` rows of a left factor into pairs."""
-    code = FunctionBuilder(module, format, "narrow", "ii" + "pi" + "pi")
+    code = FunctionBuilder(
+        module, config, name, height=I64, depth=I64, a=POINTER, a_row=I64, to=POINTER, to_row=I64
+    )
     height, depth, a, a_row, to, to_row = code.arguments
     with code.loop(0, height) as row:
 

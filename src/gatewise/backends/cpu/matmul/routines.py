@@ -1,6 +1,6 @@
-"""Matrix routines with run-time sizes. They are compiled once for a format and serve every cell.
+"""Matrix routines with run-time sizes. They are compiled once for a config and serve every cell.
 
-A packed matrix is a row of panels. A panel holds `format.panel` columns, one row after another, and the last
+A packed matrix is a row of panels. A panel holds `config.pitch` columns, one row after another, and the last
 panel is padded. Results and addends are written and read in whole vectors, so their rows are padded too.
 """
 
@@ -8,70 +8,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import product
-from typing import NamedTuple
 
 from llvmlite import ir
 
-from gatewise.backends.cpu.codegen.builder import FunctionBuilder, Index, Pointer, Value
-from gatewise.backends.cpu.matmul import bfloat16, packing
+from gatewise.backends.cpu.codegen.builder import I64, POINTER, FunctionBuilder, Index, Pointer, Rows, Value
+from gatewise.backends.cpu.codegen.thread_group import emit_barrier
+from gatewise.backends.cpu.matmul import packing
+from gatewise.backends.cpu.matmul.tile import CHAINS, Operands, tile, weights_at
 from gatewise.backends.cpu.target import KernelConfig
 
-# Multiply-adds in flight that it takes to keep a core busy.
-_CHAINS = 8
 # The columns of a result that are finished together, and meanwhile stay in the L1 cache.
 _STRIP_BYTES = 256
 # From this many rows on, a tile has the time to prefetch.
 _TALL = 4
-
-
-class _Operands(NamedTuple):
-    """The addresses that one tile works on, from its row, its position k along the sum and its vector."""
-
-    a: Callable[[int, Value], Pointer]
-    b: Callable[[Value, int], Pointer]
-    addend: Callable[[int], Pointer]
-    c: Callable[[int], Pointer]
-    has_addend: Value
-    # Fetches what later tiles will need, while steps k to k + count are being summed.
-    look_ahead: Callable[[Value, int], None]
-
-
-def _tile(code: FunctionBuilder, rows: int, vectors: int, depth: Value, at: _Operands) -> None:
-    """The register tile: c = a @ b + addend."""
-    lanes = code.format.lanes
-    cells = [(row, vector) for row in range(rows) for vector in range(vectors)]
-    # A small tile keeps several partial sums for each result, to hide the latency of a multiply-add.
-    copies = min(4, -(-_CHAINS // len(cells)))
-    unroll = copies if copies > 2 else 4 if len(cells) <= 12 else 2
-    sums = [{cell: code.variable(code.floats(0, lanes)) for cell in cells} for _ in range(copies)]
-
-    add_product = bfloat16.dot if code.format.bfloat16 else partial(code.intrinsic, "fmuladd")
-
-    def advance(k: Value, totals: dict) -> None:
-        weights = [at.b(k, vector).load(lanes) for vector in range(vectors)]
-        for row in range(rows):
-            x = at.a(row, k).load(1).spread(lanes)
-            for vector, weight in enumerate(weights):
-                totals[row, vector].set(add_product(x, weight, totals[row, vector].get()))
-
-    whole = depth // unroll * unroll
-    with code.loop(0, whole, unroll) as k:
-        if rows >= _TALL:
-            at.look_ahead(k, unroll)
-        for offset in range(unroll):
-            advance(k + offset, sums[offset % copies])
-    with code.loop(whole, depth) as k:
-        advance(k, sums[0])
-    for cell in cells:
-        parts = [totals[cell].get() for totals in sums]
-        while len(parts) > 1:
-            parts = [*parts[2:], parts[0] + parts[1]]
-        sums[0][cell].set(parts[0])
-    with code.if_(at.has_addend):
-        for (row, vector), total in sums[0].items():
-            total.set(total.get() + (at.addend(row) + vector * lanes).load(lanes))
-    for (row, vector), total in sums[0].items():
-        (at.c(row) + vector * lanes).store(total.get())
 
 
 @contextmanager
@@ -94,15 +43,18 @@ class _Multiply:
     An odd `turn` goes from right to left, and so starts on the part of b that is still in the cache.
     """
 
-    def __init__(self, module: ir.Module, format: KernelConfig, name: str, *, a_transposed: bool) -> None:
-        self.code = code = FunctionBuilder(module, format, name, "iii" + "pi" + "pii" + "pi" + "pi" + "i")
-        self.format, self.a_transposed = format, a_transposed
+    def __init__(self, module: ir.Module, config: KernelConfig, name: str, *, a_transposed: bool) -> None:
+        factors = {"a": POINTER, "a_step": I64, "b": POINTER, "b_panel": I64, "b_row": I64}
+        scales = {"row_scales": POINTER, "column_scales": POINTER} if config.storage.is_scaled else {}
+        signature = {**packing.SIZES, **factors, **packing.ENDS, "turn": I64, **scales}
+        self.code = code = FunctionBuilder(module, config, name, **signature)
+        self.config, self.a_transposed = config, a_transposed
         self.height, self.width, self.depth, self.a, self.a_step, self.b, self.b_panel = code.arguments[:7]
-        self.b_row, self.addend, self.addend_row, self.c, self.c_row, turn = code.arguments[7:]
+        self.b_row, self.addend, self.addend_row, self.c, self.c_row, turn, *self.scales = code.arguments[7:]
 
         backwards = (turn & 1) > 0
         done = 0 if a_transposed else self._lone_row(backwards)
-        strip = max(1, _STRIP_BYTES // (format.panel * format.itemsize)) * format.panel
+        strip = max(1, _STRIP_BYTES // (config.panel * config.itemsize)) * config.panel
         with self._columns(done, (self.width - done + (strip - 1)) // strip, strip, backwards) as left:
             following = backwards.select((left - strip).at_least(0), left + strip)
             self._strip(left, (left + strip).at_most(self.width), self._slab(0, following))
@@ -118,71 +70,82 @@ class _Multiply:
 
         Returns how many columns these tiles cover.
         """
-        code, format, wide = self.code, self.format, _CHAINS * self.format.lanes
+        code, config, wide = self.code, self.config, CHAINS * self.config.lanes
         count = self.height.equals(1).select(self.width // wide, 0)
         start, way = backwards.select(self.depth - 1, 0), backwards.select(-1, 1)
-        with self._columns(0, count, wide, backwards) as column:
-            panels = [self._slab(start, column + offset) for offset in range(0, wide, format.panel)]
-            b_row, per_panel = self.b_row * way, format.tile_vectors
-            operands = _Operands(
+        with self._columns(0, count, wide, backwards) as left:
+            panels = [self._slab(start, left + offset) for offset in range(0, wide, config.panel)]
+            b_row = self.b_row * way
+            operands = Operands(
                 lambda _, k: self.a + start + k * way,
-                lambda k, vector: panels[vector // per_panel] + k * b_row + vector % per_panel * format.lanes,
-                lambda _: self.addend + column,
-                lambda _: self.c + column,
+                lambda k, column: self._on(panels[column // config.panel], k * b_row + column % config.panel),
+                lambda _, column: self.c + left + column,
+                lambda _, column: self.addend + left + column,
                 self.addend.is_null().equals(0),
-                lambda *_: None,
+                lambda column: self.scales[1] + left + column,
+                lambda _: self.scales[0],
             )
-            _tile(code, 1, _CHAINS, self.depth, operands)
+            tile(code, config.storage, 1, wide, self.depth, operands)
         return count * wide
 
+    def _on(self, start: Pointer, slots: Index) -> Pointer:
+        return weights_at(start, slots, self.config.storage)
+
     def _slab(self, k: Index, column: Value) -> Pointer:
-        return self.b + (column // self.format.panel * self.b_panel + k * self.b_row)
+        return self._on(self.b, column // self.config.panel * self.b_panel + k * self.b_row)
 
     def _strip(self, left: Value, right: Value, next_strip: Pointer) -> None:
-        code, format = self.code, self.format
+        code, config = self.code, self.config
         # The slab of a panel that the tiles of all rows use in turn has to stay in the L1 cache.
-        cached = format.target.l1_bytes // 2 // (format.panel * format.itemsize)
-        most = (self.height > format.tile_rows).select(cached, self.depth)
-        with _pieces(code, self.depth, most) as (k0, depth), code.loop(left, right, format.panel) as column:
+        cached = config.target.l1_bytes // 2 // (config.panel * config.itemsize)
+        most = (self.height > config.tile_rows).select(cached, self.depth)
+        with _pieces(code, self.depth, most) as (k0, depth), code.loop(left, right, config.panel) as column:
             below = (k0 + depth < self.depth).select(self._slab(k0 + depth, left), next_strip)
-            following = (column + format.panel < right).select(self._slab(k0, column) + self.b_panel, below)
+            following = (column + config.panel < right).select(
+                self._on(self._slab(k0, column), self.b_panel), below
+            )
             self._tiles(k0, depth, column, following)
 
     def _tiles(self, k0: Value, depth: Value, column: Value, following: Pointer) -> None:
         """All rows against one slab."""
-        code, format, a_step = self.code, self.format, self.a_step
-        slab, quarter = self._slab(k0, column), format.panel // 4
-        addend = k0.equals(0).select(self.addend, self.c)
-        addend_row = k0.equals(0).select(self.addend_row, self.c_row)
-        shapes = list(product(range(1, format.tile_rows + 1), range(1, format.tile_vectors + 1)))
-        vectors = ((self.width - column + (format.lanes - 1)) // format.lanes).at_most(format.tile_vectors)
+        code, config, a_step = self.code, self.config, self.a_step
+        slab, quarter = self._slab(k0, column), config.panel // 4
+        addend = Rows(
+            k0.equals(0).select(self.addend, self.c), k0.equals(0).select(self.addend_row, self.c_row)
+        )
+        shapes = list(product(range(1, config.tile_rows + 1), range(1, config.tile_vectors + 1)))
+        vectors = ((self.width - column + (config.lanes - 1)) // config.lanes).at_most(config.tile_vectors)
         tiles = code.variable(0)
-        with _pieces(code, self.height, format.tile_rows) as (top, rows):
+        with _pieces(code, self.height, config.tile_rows) as (top, rows):
             corner = self.a + (top + k0 * a_step if self.a_transposed else top * a_step + k0)
-            ahead = following + (tiles.get() & 3) * depth * quarter
+            ahead = self._on(following, (tiles.get() & 3) * depth * quarter)
             tiles.set(tiles.get() + 1)
 
             def look_ahead(k: Value, count: int) -> None:
                 # Four tiles fetch a quarter of the next slab each, so its rows arrive at an even pace.
-                for offset in range(0, 0 if self.a_transposed else count * quarter, format.line):
-                    (ahead + k * quarter + offset).prefetch()
+                for offset in range(0, 0 if self.a_transposed else count * quarter, config.line):
+                    self._on(ahead, k * quarter + offset).prefetch()
 
-            operands = _Operands(
+            operands = Operands(
                 lambda row, k: corner + k * a_step + row if self.a_transposed else corner + row * a_step + k,
-                lambda k, vector: slab + k * self.b_row + vector * format.lanes,
-                lambda row: addend + ((top + row) * addend_row + column),
-                lambda row: self.c + ((top + row) * self.c_row + column),
-                addend.is_null().equals(0),
-                look_ahead,
+                lambda k, offset: self._on(slab, k * self.b_row + offset),
+                lambda row, offset: self.c + ((top + row) * self.c_row + column) + offset,
+                lambda row, offset: addend.start + ((top + row) * addend.stride + column) + offset,
+                addend.start.is_null().equals(0),
+                lambda offset: self.scales[1] + column + offset,
+                lambda row: self.scales[0] + top + row,
             )
-            for shape in code.cases((rows - 1) * format.tile_vectors + vectors - 1, range(len(shapes))):
-                _tile(code, *shapes[shape], depth, operands)
+            for shape in code.cases((rows - 1) * config.tile_vectors + vectors - 1, range(len(shapes))):
+                height, count = shapes[shape]
+                own = operands._replace(look_ahead=look_ahead if height >= _TALL else None)
+                tile(code, config.storage, height, count * config.lanes, depth, own)
 
 
 # Each routine is a module of its own, so a kernel waits only for those that it calls.
-ROUTINES: dict[str, Callable[[ir.Module, KernelConfig], object]] = {
-    "multiply": partial(_Multiply, name="multiply", a_transposed=False),
-    "multiply_outer": partial(_Multiply, name="multiply_outer", a_transposed=True),
+ROUTINES: dict[str, Callable[[ir.Module, KernelConfig, str], object]] = {
+    "barrier": lambda module, config, name: emit_barrier(module, config),
+    "multiply": partial(_Multiply, a_transposed=False),
+    "multiply_outer": partial(_Multiply, a_transposed=True),
     "multiply_unpacked": packing.multiply_unpacked,
     "narrow": packing.narrow,
     "pack": packing.pack,

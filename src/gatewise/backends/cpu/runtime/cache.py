@@ -20,23 +20,38 @@ def _folder() -> Path:
     return Path(os.environ.get("GATEWISE_CACHE") or user_cache_path("gatewise")).expanduser()
 
 
-def cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """The bytes stored for `key`, or else those from `make`, which are then stored."""
-    name = hashlib.sha256(key.encode())
+def _entry(key: str) -> Path:
+    return _folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.o"
 
-    def checksum(content: bytes) -> bytes:
-        return hashlib.sha256(name.digest() + content).digest()
 
+def _checksum(path: Path, content: bytes) -> bytes:
+    digest = hashlib.sha256(path.name.encode())
+    digest.update(content)
+    return digest.digest()
+
+
+def fetch(key: str) -> bytes | None:
     with suppress(OSError, RuntimeError):
-        path = _folder() / f"{name.hexdigest()}.o"
-        stored = path.read_bytes()
-        if stored[:_DIGEST_BYTES] == checksum(stored[_DIGEST_BYTES:]):
+        path = _entry(key)
+        with path.open("rb") as file:
+            checksum, content = file.read(_DIGEST_BYTES), file.read()
+        if checksum == _checksum(path, content):
             with suppress(OSError):
                 path.touch()
-            return stored[_DIGEST_BYTES:]
-    content = make()
+            return content
+    return None
+
+
+def store(key: str, content: bytes) -> None:
     with suppress(OSError, RuntimeError):
-        _store(_folder() / f"{name.hexdigest()}.o", checksum(content) + content)
+        path = _entry(key)
+        _store(path, _checksum(path, content) + content)
+
+
+def cached(key: str, make: Callable[[], bytes]) -> bytes:
+    """The bytes stored for `key`, or else those from `make`, which are then stored."""
+    if (content := fetch(key)) is None:
+        store(key, content := make())
     return content
 
 

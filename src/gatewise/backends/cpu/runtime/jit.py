@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -45,21 +46,29 @@ def compile_object(target: Target, generate: Generate) -> bytes:
 
 
 @cache
-def _generator_digest() -> str:
+def source_digest() -> str:
+    """Changes whenever the code that reads networks or writes kernels does."""
     package = Path(__file__).parents[3]
-    files = sorted([*package.glob("graph/*.py"), *package.glob("backends/cpu/**/*.py")])
+    files = sorted(
+        file
+        for folder in ("graph", "cells", "backends/cpu", "capture", "runtime")
+        for file in (package / folder).rglob("*.py")
+    )
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def cache_key(target: Target, key: str) -> str:
+    return repr((source_digest(), llvmlite.__version__, target, key))
 
 
 def cached_object(target: Target, key: str, generate: Generate) -> bytes:
     """The object for `key`, from the disk cache if it is there."""
-    whole_key = repr((_generator_digest(), llvmlite.__version__, target, key))
-    return cached(whole_key, lambda: compile_object(target, generate))
+    return cached(cache_key(target, key), lambda: compile_object(target, generate))
 
 
 @cache
 def _linker() -> llvm.LLJIT:
-    return llvm.create_lljit_compiler(host().machine(), use_jit_link=True)
+    return llvm.create_lljit_compiler(host().machine(), use_jit_link=sys.platform != "win32")
 
 
 def link(

@@ -4,11 +4,12 @@ import threading
 import weakref
 from collections import deque
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gatewise.backends.cpu.sequence.memory import round_up
+from gatewise.backends.cpu.target import round_up
 
 # The most that the pool, and each thread's scratch, keep between calls.
 KEPT_BYTES = 256 << 20
@@ -19,15 +20,22 @@ def _aligned(size: int) -> NDArray[np.uint8]:
     return memory[round_up(memory.ctypes.data, 64) - memory.ctypes.data :][:size]
 
 
-class Scratch(threading.local):
-    """A thread's room for one call at a time."""
+class _Scratch(threading.local):
+    size = 0
+    room: tuple[int, Any] = (0, None)
 
-    size, address = 0, 0
 
-    def grow(self, size: int) -> int:
-        self.memory = _aligned(size)
-        self.size, self.address = size, self.memory.ctypes.data
-        return self.address
+_scratch = _Scratch()
+
+
+def scratch(size: int) -> tuple[int, Any]:
+    """The address of room for this thread's next call, and an object that has to be kept for that long."""
+    if size <= _scratch.size:
+        return _scratch.room
+    memory = _aligned(size)
+    if size <= KEPT_BYTES:
+        _scratch.size, _scratch.room = size, (memory.ctypes.data, memory)
+    return memory.ctypes.data, memory
 
 
 # No lock: a buffer comes back whenever its last user is collected, which may be in the middle of `borrow`.

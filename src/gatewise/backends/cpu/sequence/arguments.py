@@ -4,10 +4,10 @@ After the header come the words that all directions share, then those of each di
 
 - Forward, shared: initial states, final states, outputs. For a direction: inputs, parameters.
 - Backward, shared: initial states, gradients of the final states, gradients of the initial states, then the
-  address and the token stride of each output's gradient. For a direction: inputs, parameters, then the
+  address and the stride of each output's gradient. For a direction: inputs, parameters, then the
   gradient of each.
 
-States are (directions, rows, size), outputs (tokens, directions * size), inputs (tokens, size) and masks
+States are (directions, rows, size), outputs (positions, directions * size), inputs (positions, size) or
 (rows, size), all contiguous. A null initial state or final gradient stands for the cell's own initial value
 or for zeros; a null gradient of an initial state is not written.
 """
@@ -17,11 +17,17 @@ from enum import IntEnum, auto
 WORDS_PER_STEP = 2
 
 
+class Pass(IntEnum):
+    INFERENCE = auto()
+    TRAINING = auto()  # forward, saving what backward needs
+    BACKWARD = auto()
+
+
 class Header(IntEnum):
     COUNTER = 0  # the barrier's, zero at the start, and alone on its cache line
     # From here to the tables, the words are the same for all calls on one partition of a batch.
-    TOGETHER = 8  # whether all threads form one team, or each works alone
-    THREADS = auto()  # the most that may call
+    TOGETHER = 8  # whether all members share each step, or each has rows of its own
+    MEMBERS = auto()
     DIRECTIONS = auto()
     GROUPS = auto()
     SAVED_FLOATS = auto()  # for one direction
@@ -32,7 +38,8 @@ class Header(IntEnum):
     CHUNK_TABLE = auto()  # for each chunk: first row, rows, tokens, and where its saved values start
     ORDER = auto()  # the `ranked_rows` of a `Batch`
     LENGTHS = auto()  # its `ranked_lengths`
+    LENGTH = auto()  # the step's dynamic length
     SCRATCH = auto()
-    STEP_TABLES = auto()  # scratch: for each thread, `WORDS_PER_STEP` for each step and for one more
+    STEP_TABLES = auto()  # scratch: for each member, `WORDS_PER_STEP` for each step and for one more
     SAVED = auto()
     END = auto()

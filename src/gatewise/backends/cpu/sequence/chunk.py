@@ -6,71 +6,67 @@ direction differs only in where its tokens lie: each row starts from its own las
 
 from collections.abc import Callable, Sequence
 
-from gatewise.backends.cpu.codegen.builder import Index, Pointer, Value, Variable
-from gatewise.backends.cpu.codegen.stages import Rows, move
+from gatewise.backends.cpu.codegen.builder import Index, Pointer, Rows, Value, Variable
 from gatewise.backends.cpu.sequence.arguments import Header
-from gatewise.backends.cpu.sequence.positions import Places
+from gatewise.backends.cpu.sequence.positions import Positions
 from gatewise.backends.cpu.sequence.worker import Worker
 from gatewise.graph.node import Node
-from gatewise.graph.schedule import Phase
+from gatewise.graph.planning.schedule import Phase
 
 
 class Chunk:
     def __init__(
-        self, worker: Worker, header: Pointer, places: Places, index: Value, direction: Value
+        self, worker: Worker, header: Pointer, positions: Positions, index: Value, direction: Value
     ) -> None:
-        self.worker, self.code, self.team, self.memory = worker, worker.code, worker.team, worker.memory
+        self.worker, self.code, self.group, self.memory = worker, worker.code, worker.group, worker.memory
         self.states, self.direction = worker.plan.step.states, direction
         entry = header.address(Header.CHUNK_TABLE).words(4 * index)
         self.first, self.rows, self.tokens, saved = (entry.word(field) for field in range(4))
         self.saved = header.address(Header.SAVED) + (direction * header.word(Header.SAVED_FLOATS) + saved)
-        self.places = places
-        self.order, self.lengths = places.order.words(self.first), places.lengths.words(self.first)
+        self.positions = positions
+        self.order, self.lengths = positions.order.words(self.first), positions.lengths.words(self.first)
         self.batch_rows, self.steps = header.word(Header.ROWS), self.lengths.word(0)
 
     def _running(self, step: Index) -> Value:
-        return (self.places.running(step) - self.first).at_least(0).at_most(self.rows)
+        return (self.positions.running(step) - self.first).at_least(0).at_most(self.rows)
 
-    def _list_tokens(self, start: Value, stop: Value) -> None:
+    def _list_positions(self, start: Value, stop: Value) -> None:
         token = self.code.variable(0)
         with self.code.loop(start, stop) as step, self.code.loop(0, self._running(step)) as row:
             time = self.direction.equals(0).select(step, self.lengths.word(row) - 1 - step)
-            self.worker.tokens.words(token.get()).store(self.places.token(time, self.first + row))
+            self.worker.positions.words(token.get()).store(self.positions.position(time, self.first + row))
             self.worker.rows.words(token.get()).store(self.order.word(row))
             token.set(token.get() + 1)
 
-    def _each_state(self, span: tuple[Value, Value], body: Callable[[int, int, Value], None]) -> None:
-        with self.code.loop(*span) as row:
-            for index, state in enumerate(self.states):
-                body(index, state.size, row)
+    def _each_state(self, count: Value, body: Callable[[int, int, Index], None], start: Index = 0) -> None:
+        """For those of this thread's share of `count` rows that are not before `start`."""
+        with self.group.members() as member:
+            low, high = self.group.share(member, count)
+            with self.code.loop(low.at_least(start), high) as row:
+                for index, state in enumerate(self.states):
+                    body(index, state.size, row)
 
-    def _callers(self, tensor: Pointer, size: int, row: Value) -> Pointer:
+    def _callers(self, tensor: Pointer, size: int, row: Index) -> Pointer:
         return tensor + (self.direction * self.batch_rows + self.order.word(row)) * size
 
     def _read_states(
         self, tensors: Sequence[Pointer], absent: Sequence[float], to: Callable[[int], Rows]
     ) -> None:
-        def read(index: int, size: int, row: Value) -> None:
-            place = to(index).start + row * to(index).stride
-            for missing in self.code.cases(tensors[index].is_null().select(1, 0), (0, 1)):
-                move(
-                    self.code,
-                    size,
-                    place,
-                    absent[index] if missing else self._callers(tensors[index], size, row),
-                )
+        def read(index: int, size: int, row: Index) -> None:
+            for missing in self.code.either(tensors[index].is_null()):
+                source = absent[index] if missing else self._callers(tensors[index], size, row)
+                self.code.move(size, to(index).at(row), source)
 
-        self._each_state(self.team.share(self.rows), read)
+        self._each_state(self.rows, read)
 
     def _write_states(
-        self, span: tuple[Value, Value], tensors: Sequence[Pointer], of: Callable[[int], Rows]
+        self, count: Value, tensors: Sequence[Pointer], of: Callable[[int], Rows], start: Index = 0
     ) -> None:
-        def write(index: int, size: int, row: Value) -> None:
+        def write(index: int, size: int, row: Index) -> None:
             with self.code.if_(tensors[index].is_null().equals(0)):
-                place = of(index).start + row * of(index).stride
-                move(self.code, size, self._callers(tensors[index], size, row), place)
+                self.code.move(size, self._callers(tensors[index], size, row), of(index).at(row))
 
-        self._each_state(span, write)
+        self._each_state(count, write, start)
 
     def _history(self, first: Index) -> Callable[[int], Rows]:
         return lambda index: self.worker.region(self.memory.history[index], first)
@@ -81,23 +77,21 @@ class Chunk:
         return lambda index: Rows(start + self.memory.state_offsets[index], width)
 
     def _copy_states(self, count: Value, to: Callable[[int], Rows], of: Callable[[int], Rows]) -> None:
-        def copy(index: int, size: int, row: Value) -> None:
-            move(self.code, size, *(rows.start + row * rows.stride for rows in (to(index), of(index))))
-
-        self._each_state(self.team.share(count), copy)
+        self._each_state(
+            count, lambda index, size, row: self.code.move(size, to(index).at(row), of(index).at(row))
+        )
 
     def _hand_over(self, finals: Sequence[Pointer], first: Index, count: Value, step: Index) -> None:
-        """Of `count` rows whose states this member just wrote, give back those that end before `step`."""
-        low, high = self.team.share(count)
-        self._write_states((low.at_least(self._running(step)), high), finals, self._history(first))
+        """Of `count` rows whose states this thread just wrote, give back those that end before `step`."""
+        self._write_states(count, finals, self._history(first), self._running(step))
 
     def _advance(
         self, steps: tuple[Value, Value], done: Value, count: Value, finals: Sequence[Pointer]
     ) -> None:
         """Run a block of `count` tokens forwards; `done` tokens come before it."""
-        self._list_tokens(*steps)
+        self._list_positions(*steps)
         self.worker.saved = self.saved + done * self.memory.saved_width
-        self.team.wait()
+        self.group.wait()
         self.worker.run_whole(Phase.BEFORE, count)
         token = self.code.variable(0)
         with self.code.loop(*steps) as step:
@@ -105,7 +99,7 @@ class Chunk:
             self.worker.run(Phase.FORWARD, first, rows, step)
             if finals:
                 self._hand_over(finals, first + rows, rows, step + 1)
-            self.team.wait()
+            self.group.wait()
             token.set(first + rows)
 
     def forward(self, initial: Sequence[Pointer], finals: Sequence[Pointer], *, saving: bool) -> None:
@@ -132,7 +126,7 @@ class Chunk:
         initial: Sequence[Pointer],
         final_gradients: Sequence[Pointer],
         initial_gradients: Sequence[Pointer],
-        weight_gradient_factors: dict[Node, Rows],
+        gradients: dict[Node, Rows],
         fresh: Variable,
     ) -> None:
         """`fresh` holds until the first block has started the matrices' gradients."""
@@ -161,17 +155,18 @@ class Chunk:
             self._advance((start, stop), token.get(), count, ())
             self._backward_steps((start, stop), count)
             worker.run_whole(Phase.AFTER, count)
-            worker.add_outer_products(count, weight_gradient_factors, fresh.get())
+            worker.add_weight_gradients(count, gradients, fresh.get())
             fresh.set(fresh.get() & 0)
             # Summing each block apart keeps the rounding error of long sequences small.
-            for place, offset in self.memory.partial.items():
-                partial = worker.private + offset
-                move(code, place.size, worker.private + self.memory.totals[place], partial, adding=True)
-                move(code, place.size, partial, 0)
-            self.team.wait()
-        self._write_states(
-            self.team.share(self.rows), initial_gradients, lambda index: worker.carry(index, 0)
-        )
+            with self.group.members() as member:
+                for target, offset in self.memory.partial.items():
+                    partial = worker.private(member) + offset
+                    code.move(
+                        target.size, worker.private(member) + self.memory.totals[target], partial, adding=True
+                    )
+                    code.move(target.size, partial, 0)
+            self.group.wait()
+        self._write_states(self.rows, initial_gradients, lambda index: worker.carry(index, 0))
 
     def _backward_steps(self, steps: tuple[Value, Value], count: Value) -> None:
         token = self.code.variable(count)
@@ -180,4 +175,4 @@ class Chunk:
             rows = self._running(step)
             token.set(token.get() - rows)
             self.worker.run(Phase.BACKWARD, token.get(), rows, step)
-            self.team.wait()
+            self.group.wait()

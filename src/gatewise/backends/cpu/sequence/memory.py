@@ -1,119 +1,94 @@
-"""Where a kernel keeps things. All sizes and offsets count floats.
+"""Where a sequence kernel keeps things. All sizes and offsets count floats.
 
-A worker takes one direction of one group of rows, a chunk of rows at a time. A team of threads shares a
-worker's `shared` scratch, and each thread has `private` scratch of its own. Scratch starts as garbage.
+A worker takes one direction of one group of rows, a chunk of rows at a time. The members of a thread group
+share a worker's `shared` scratch, and each has `private` scratch of its own. Scratch starts as garbage.
 
 | In `shared` | Shape | Lasts for |
 |---|---|---|
-| packed | a matrix in panels, or a padded vector | the call |
-| weight_gradient_factors | a matrix's gradient, rows padded | the call |
-| history | (tokens + rows, size): each token's state; a step writes the next step's | a block |
+| packed, addends | a matrix in panels; a padded vector | the call |
+| weight_gradients | a matrix's gradient, rows padded | the call |
+| history | (row-steps + rows, size): the state at each; a step writes the next step's | a block |
 | carries | (2, rows, size): state gradients, by the parity of the step | a chunk |
-| buffers | (tokens, size) for BLOCK scope, (rows, size) for STEP | a block, a step |
+| buffers | (row-steps, size) for BLOCK scope, (rows, size) for STEP | a block, a step |
 
 | In `private` | Shape | Lasts for |
 |---|---|---|
-| tokens, rows | 64-bit tables: where each token of the block lies in the caller's tensors | a block |
+| positions, rows | 64-bit tables: where each row-step of the block lies in the caller's tensors | a block |
 | partial, totals | an element-wise parameter gradient | a block, the call |
-| narrowed, narrowed_outer | factors in bfloat16 pairs | a product |
-| buffers | (size,) for ROW scope | a token |
+| narrowed, narrowed_outer | factors in bfloat16 | a product |
+| buffers | (size,) for ROW scope | a row-step |
 
-What forward saves for a chunk is (tokens, `saved_width`), then the state at the start of each block but the
-first, as (blocks, rows, `state_width`). Backward only reads it.
+What forward saves for a chunk is (row-steps, `saved_width`), then the state at the start of each block but
+the first, as (blocks, rows, `state_width`). Backward only reads it.
 """
 
 from itertools import accumulate
-from typing import NamedTuple
 
-from gatewise.backends.cpu.target import KernelConfig
-from gatewise.graph.node import Node, viewed
-from gatewise.graph.plan import Plan
-from gatewise.graph.schedule import Phase, Scope
-from gatewise.graph.step import Step
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+from gatewise.backends.cpu.codegen.arena import Arena
+from gatewise.backends.cpu.matmul.matrices import Matrix
+from gatewise.backends.cpu.target import KernelConfig, Storage, round_up
+from gatewise.graph.node import Node
+from gatewise.graph.ops import Op
+from gatewise.graph.planning.plan import Plan
+from gatewise.graph.planning.schedule import Phase, Scope
 
 
-class Region(NamedTuple):
-    offset: int
-    stride: int
-
-
-class Arena:
-    def __init__(self, format: KernelConfig) -> None:
-        self.line, self.size = format.line, 0
-
-    def take(self, width: int, count: int = 1, *, spread: bool = False) -> Region:
-        """Room for `count` rows, each on cache lines of its own."""
-        stride = round_up(width, self.line)
-        # Rows an odd number of lines apart fall into different cache sets.
-        if spread and stride % (4 * self.line) == 0:
-            stride += self.line
-        region = Region(self.size, stride)
-        self.size += stride * count
-        return region
-
-
-def block_tokens(step: Step, matrix_floats: int, format: KernelConfig) -> int:
-    """The tokens in a block: enough to repay a pass over the weights, and no more than that needs."""
-    state_floats = sum(state.size for state in step.states)
-    budget = max(format.target.l2_bytes // 4 // format.itemsize, matrix_floats // 2)
-    wanted = 96 if matrix_floats * format.itemsize <= format.target.l2_bytes else 256
+def block_size(state_floats: int, matrix_floats: int, config: KernelConfig) -> int:
+    """The row-steps in a block: enough to repay a pass over the weights, and no more than that needs."""
+    budget = max(config.target.l2_bytes // 4 // config.itemsize, matrix_floats // 2)
+    wanted = 96 if matrix_floats * config.itemsize <= config.target.l2_bytes else 256
     return max(16, min(wanted, budget // max(1, state_floats)))
 
 
-class Memory:
-    def __init__(self, plan: Plan, format: KernelConfig, block: int, *, packs: bool) -> None:
-        """A block holds the steps that start within `block` tokens; a chunk has at most `block` rows."""
-        self.block = block
-        step, tokens = plan.step, 2 * block
-        shared, private = Arena(format), Arena(format)
+def as_matrix(parameter: Node) -> tuple[int, int]:
+    height = parameter.shape[0] if parameter.rank > 1 else 1
+    return height, parameter.size // height
 
-        self.packed: dict[tuple[Node, bool], int] = {}
+
+class SequenceMemory:
+    def __init__(self, plan: Plan, config: KernelConfig, block: int, *, packs: bool) -> None:
+        """A block holds the steps that start within `block` row-steps; a chunk has at most `block` rows."""
+        self.block = block
+        step, most = plan.step, 2 * block
+        shared, private = Arena(config), Arena(config)
+
+        self.packed: dict[Matrix, int] = {}
         self.addends: dict[Node, int] = {}
         for node in plan.schedule.products:
-            x, weight, *addend = node.args
+            (_, weight, *addend), product = node.args, node.product
+            matrix = Matrix.of(weight, product, config)
             # Unpacked rows are read in whole vectors, so they have to hold at least one.
-            if (packs or (not node.attr and node.width < format.lanes)) and (
-                weight,
-                node.attr,
-            ) not in self.packed:
-                self.packed[weight, node.attr] = shared.take(
-                    round_up(node.width, format.panel) * format.slots(x.width)
-                ).offset
+            is_short = not product.transposed and product.width < config.lanes
+            if (packs or is_short or not product.is_plain) and matrix not in self.packed:
+                self.packed[matrix] = shared.take(matrix.size).offset
             for vector in addend:
-                if viewed(vector).op == "parameter" and vector not in self.addends:
-                    self.addends[vector] = shared.take(vector.width).offset
+                if vector.op is Op.PARAMETER and vector not in self.addends:
+                    self.addends[vector] = shared.take(vector.size + config.lanes).offset
 
-        self.weight_gradient_factors = {
-            weight: shared.take(weight.width, weight.shape[0], spread=True)
+        self.weight_gradients = {
+            weight: shared.take(*as_matrix(weight)[::-1], spread=True)
             for weight in plan.weight_gradient_factors
         }
-        self.history = [shared.take(state.size, tokens + block, spread=True) for state in step.states]
+        self.history = [shared.take(state.size, most + block, spread=True) for state in step.states]
         backward = bool(plan.schedule.stages[Phase.BACKWARD])
         self.carries = [shared.take(state.size, 2 * block * backward, spread=True) for state in step.states]
-        self.buffers = {
-            node: private.take(node.size)
-            if scope is Scope.ROW
-            else shared.take(node.size, tokens if scope is Scope.BLOCK else block, spread=True)
-            for node, scope in plan.schedule.buffers.items()
-        }
+        self.buffers = shared.take_buffers(plan.schedule.buffers, {Scope.BLOCK: most, Scope.STEP: block})
+        self.buffers |= private.take_buffers(plan.schedule.buffers, {Scope.ROW: 1})
 
-        self.tokens, self.rows = (private.take(tokens * 8 // format.itemsize).offset for _ in range(2))
-        if format.bfloat16:
-            depths = [node.args[0].width for node in plan.schedule.products]
+        self.positions, self.rows = (private.take(most * 8 // config.itemsize).offset for _ in range(2))
+        self.narrowed_outer = 0
+        if config.storage is Storage.BFLOAT16:
+            depths = [node.product.depth for node in plan.schedule.products]
             widths = [
-                round_up(weight.width, format.panel) + format.panel for weight in plan.weight_gradient_factors
+                round_up(as_matrix(w)[1], config.panel) + config.panel for w in plan.weight_gradient_factors
             ]
-            self.narrowed = private.take(format.slots(max(depths, default=0)), tokens, spread=True)
-            self.narrowed_outer = private.take(max(widths, default=0) * format.slots(tokens)).offset
+            self.narrowed = private.take(config.slots(max(depths, default=0)), most, spread=True)
+            self.narrowed_outer = private.take(max(widths, default=0) * config.slots(most)).offset
         sums = dict.fromkeys(plan.sums.values())
-        self.partial = {place: private.take(place.size).offset for place in sums}
-        self.totals = {place: private.take(place.size).offset for place in sums}
+        self.partial = {target: private.take(target.size).offset for target in sums}
+        self.totals = {target: private.take(target.size).offset for target in sums}
         # A whole vector may be read from the last float of any region.
-        self.shared, self.private = shared.size + format.line, private.size + format.line
+        self.shared, self.private = shared.size + config.line, private.size + config.line
 
         *self.saved_offsets, self.saved_width = accumulate((node.size for node in plan.saved), initial=0)
         *self.state_offsets, self.state_width = accumulate((state.size for state in step.states), initial=0)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from gatewise.backends.batch import Batch
 from gatewise.backends.cpu.sequence.arguments import WORDS_PER_STEP, Header
-from gatewise.backends.cpu.sequence.memory import round_up
-from gatewise.backends.cpu.target import KernelConfig
+from gatewise.backends.cpu.target import KernelConfig, round_up
 
 # Multiply-adds that repay waking one more thread.
 _WORK_PER_THREAD = 200_000
@@ -23,16 +22,18 @@ class Costs(NamedTuple):
     work: int
     matrices: int
     recurrent_matrices: int
+    recurrent_work: int
     block: int
     saved_width: int
     state_width: int
+    length: int
 
 
 class Partition:
     """Groups of rows for each direction, cut into chunks; and the header words that describe them."""
 
     def __init__(
-        self, batch: Batch, directions: int, threads: int, costs: Costs, format: KernelConfig
+        self, batch: Batch, directions: int, threads: int, costs: Costs, config: KernelConfig
     ) -> None:
         lengths, block, rows = batch.ranked_lengths, costs.block, batch.rows
         running = rows if lengths[-1] else lengths.index(0)
@@ -40,10 +41,11 @@ class Partition:
         work = directions * (batch.tokens * costs.work + 4 * costs.matrices)
         threads = min(threads, work // _WORK_PER_THREAD) or 1
         groups = min(running, threads if threads % directions else threads // directions)
-        together = threads > 1 and _better_together(batch, directions, threads, groups, costs, format)
+        together = threads > 1 and _better_together(batch, directions, threads, groups, costs, config)
         groups = 1 if together else groups
         self.threads = threads if together else min(threads, groups * directions)
         self.workers, self.threads_per_group = groups * directions, self.threads if together else 1
+        self.length = costs.length
         self.step_table_bytes = self.threads * (batch.steps + 1) * WORDS_PER_STEP * 8
 
         before = [0, *accumulate(lengths)]
@@ -54,30 +56,40 @@ class Partition:
         for low, high in pairwise(_balanced(before, running, groups)):
             size = high - low
             if size > most_rows:
-                size = min(block, round_up(-(-size // -(-size // most_rows)), format.tile_rows))
+                size = min(block, round_up(-(-size // -(-size // most_rows)), config.tile_rows))
             for first in range(low, high, size):
                 end = min(first + size, high)
                 tokens = before[end] - before[first]
                 chunk_table += (first, end - first, tokens, saved)
                 checkpoints = (tokens - 1) // block * (end - first) if tokens else 0
-                saved += round_up(tokens * costs.saved_width + checkpoints * costs.state_width, format.line)
+                saved += round_up(tokens * costs.saved_width + checkpoints * costs.state_width, config.line)
             group_table.append(len(chunk_table) // 4)
-        self.saved_floats = directions * saved + format.line
+        self.saved_floats = directions * saved + config.line
 
         self._tables = array("q", group_table + chunk_table + batch.ranked_rows + lengths)
         start = self._tables.buffer_info()[0]
         end = start + 8 * len(self._tables)
         addresses = (start, start + 8 * len(group_table), end - 16 * rows, end - 8 * rows)
-        words = (together, self.threads, directions, groups, saved, rows, *batch.strides, *addresses)
+        words = (
+            together,
+            self.threads,
+            directions,
+            groups,
+            saved,
+            rows,
+            *batch.strides,
+            *addresses,
+            costs.length,
+        )
         self.header = _BEFORE_WORDS + array("q", words)
 
 
 def _better_together(
-    batch: Batch, directions: int, threads: int, groups: int, costs: Costs, format: KernelConfig
+    batch: Batch, directions: int, threads: int, groups: int, costs: Costs, config: KernelConfig
 ) -> bool:
     """Whether to split each step's units, at the price of barriers, rather than the rows."""
     rows = batch.tokens / batch.steps
-    if rows * costs.recurrent_matrices < threads * _WORK_PER_BARRIER:
+    if rows * costs.recurrent_work < threads * _WORK_PER_BARRIER:
         return False
     if groups * directions < threads:
         return True
@@ -85,8 +97,8 @@ def _better_together(
         return False
     # Alone, each thread packs all the weights, and reads them at every step for its own few rows.
     # Narrower vectors ask for them more slowly, and so mind the next cache less.
-    room = format.target.l2_bytes * 64 // format.target.vector_bytes
-    outgrows_cache = format.slots(costs.recurrent_matrices) * format.itemsize > room
+    room = config.target.l2_bytes * 64 // config.target.vector_bytes
+    outgrows_cache = config.slots(costs.recurrent_matrices) * config.itemsize > room
     return outgrows_cache or batch.tokens < 64 * groups or rows < 3 * groups
 
 

@@ -1,15 +1,18 @@
-"""Code that finds where a batch's tokens lie. Each thread makes its own tables: Python would take longer."""
+"""Code that finds where a batch's row-steps lie.
+
+Each thread makes its own tables: Python would take longer.
+"""
 
 from gatewise.backends.cpu.codegen.builder import FunctionBuilder, Index, Pointer, Value
 from gatewise.backends.cpu.sequence.arguments import WORDS_PER_STEP, Header
 
 
-class Places:
-    def __init__(self, code: FunctionBuilder, header: Pointer, thread: Value) -> None:
+class Positions:
+    def __init__(self, code: FunctionBuilder, header: Pointer, member: Value) -> None:
         self.order, self.lengths = header.address(Header.ORDER), header.address(Header.LENGTHS)
         self._row_stride, step_stride = header.word(Header.ROW_STRIDE), header.word(Header.STEP_STRIDE)
         self._is_packed, entries = step_stride.equals(0), self.lengths.word(0) + 1
-        self._sizes = header.address(Header.STEP_TABLES).words(thread * entries * WORDS_PER_STEP)
+        self._sizes = header.address(Header.STEP_TABLES).words(member * entries * WORDS_PER_STEP)
         self._starts = self._sizes.words(entries)
 
         running, start = code.variable(header.word(Header.ROWS)), code.variable(0)
@@ -28,7 +31,7 @@ class Places:
         """The rows that reach `step`."""
         return self._sizes.word(step)
 
-    def token(self, step: Value, rank: Value) -> Value:
+    def position(self, step: Value, rank: Value) -> Value:
         return self._starts.word(step) + self._is_packed.select(
             rank, self.order.word(rank) * self._row_stride
         )

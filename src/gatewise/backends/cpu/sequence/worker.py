@@ -1,23 +1,19 @@
-"""Code that runs the phases of a plan on one block of steps, and knows the address of every place."""
+"""Code that runs the phases of a plan on one block of steps, and knows the address of every value."""
 
-from collections.abc import Callable
-from functools import partial
-
-from gatewise.backends.cpu.codegen.builder import VOID, FunctionBuilder, Index, Pointer, Value
-from gatewise.backends.cpu.codegen.stages import (
-    Rows,
-    address,
-    emit_loop,
-    emit_outer,
-    emit_pack,
-    emit_product,
-    move,
-)
+from gatewise.backends.cpu.codegen.arena import Region
+from gatewise.backends.cpu.codegen.builder import VOID, Index, Pointer, Rows, Value
+from gatewise.backends.cpu.codegen.stages import StageEmitter, row_number
 from gatewise.backends.cpu.codegen.thread_group import ThreadGroup
-from gatewise.backends.cpu.sequence.memory import Memory, Region
-from gatewise.graph.node import Node, viewed
-from gatewise.graph.plan import Plan
-from gatewise.graph.schedule import Phase, Scope
+from gatewise.backends.cpu.matmul import calls
+from gatewise.backends.cpu.matmul.calls import Operand
+from gatewise.backends.cpu.matmul.matrices import Matrix
+from gatewise.backends.cpu.sequence.memory import SequenceMemory, as_matrix
+from gatewise.backends.cpu.target import Storage
+from gatewise.graph.node import Node
+from gatewise.graph.ops import PER_SEQUENCE, Op
+from gatewise.graph.planning.gradient import Factors
+from gatewise.graph.planning.plan import Plan
+from gatewise.graph.planning.schedule import Call, Phase, Scope
 
 
 class Worker:
@@ -25,19 +21,21 @@ class Worker:
 
     def __init__(
         self,
-        team: ThreadGroup,
+        group: ThreadGroup,
         plan: Plan,
-        memory: Memory,
+        memory: SequenceMemory,
         shared: Pointer,
-        private: Pointer,
         external: dict[Node, Rows],
     ) -> None:
-        self.code: FunctionBuilder = team.code
-        self.team, self.plan, self.memory = team, plan, memory
-        self.shared, self.private, self.external = shared, private, external
-        self.tokens, self.rows = private + memory.tokens, private + memory.rows
+        self.code, self.group, self.plan, self.memory = group.code, group, plan, memory
+        self.shared, self.external = shared, external
+        own = self.private(group.first)
+        self.positions, self.rows = own + memory.positions, own + memory.rows
         # The saved values of the current block.
         self.saved = self.code.null
+
+    def private(self, member: Index) -> Pointer:
+        return self.shared + (member * self.memory.private + self.memory.shared)
 
     def region(self, region: Region, first: Index = 0) -> Rows:
         return Rows(self.shared + region.offset + first * region.stride, region.stride)
@@ -47,90 +45,125 @@ class Worker:
         return self.region(self.memory.carries[index], (step & 1) * self.memory.block)
 
     def pack(self) -> None:
-        for (weight, transposed), offset in self.memory.packed.items():
-            emit_pack(
-                self.code, self.team, weight, transposed, self.external[weight].start, self.shared + offset
-            )
-        with self.code.if_(self.team.is_last):
+        with self.group.members() as member:
+            for matrix, offset in self.memory.packed.items():
+                calls.emit_pack(
+                    self.group, member, matrix, self.external[matrix.weight].start, self.shared + offset
+                )
+        with self.group.each(1):
             for vector, offset in self.memory.addends.items():
-                source = address(vector, lambda node: self.external[node].start)
-                move(self.code, vector.width, self.shared + offset, source)
-
-    def _matrix(self, node: Node, first: Index, count: Index, step: Index) -> Rows:
-        """The evenly spaced rows of `node` for the `count` tokens from `first` on."""
-        memory, source = self.memory, viewed(node)
-        if source.op == "state":
-            rows = self.region(memory.history[self.plan.step.states.index(source)], first)
-        elif source.op == "next_state":
-            rows = self.region(memory.history[source.attr], first + count)
-        elif source.op in ("carry", "next_carry"):
-            rows = self.carry(source.attr, step + (source.op == "carry"))
-        elif source.op == "saved":
-            start = self.saved + memory.saved_offsets[source.attr] + first * memory.saved_width
-            rows = Rows(start, memory.saved_width)
-        elif source.op == "running_sum":
-            rows = Rows(self.private + memory.partial[source], 0)
-        elif (scope := self.plan.schedule.buffers[source]) is Scope.ROW:
-            rows = Rows(self.private + memory.buffers[source].offset, 0)
-        else:
-            rows = self.region(memory.buffers[source], first if scope is Scope.BLOCK else 0)
-        return Rows(address(node, lambda _: rows.start), rows.stride)
-
-    def _locate(self, matrix: Callable[[Node], Rows], first: Index, row: Value, node: Node) -> Pointer:
-        if node.op == "parameter":
-            return self.external[node].start
-        if node in self.external:
-            start, stride = self.external[node]
-            return start + (self.rows if node.op == "mask" else self.tokens).word(row + first) * stride
-        start, stride = matrix(node)
-        return start + row * stride
-
-    def _factor(self, rows: Rows, count: Value, depth: int) -> Rows:
-        """The left factor of a product in its format. A copy for each member spares a meeting."""
-        if not self.code.format.bfloat16:
-            return rows
-        narrowed = Rows(self.private + self.memory.narrowed.offset, self.memory.narrowed.stride)
-        self.code.call("narrow", VOID, count, depth, *rows, *narrowed)
-        return narrowed
+                self.code.move(vector.size, self.shared + offset, self.external[vector].start)
 
     def run(self, phase: Phase, first: Index, count: Value, step: Index = 0) -> None:
-        """Run `phase` on `count` tokens. Members meet between stages; the caller has them meet at the end."""
-        code, memory = self.code, self.memory
-        matrix = partial(self._matrix, first=first, count=count, step=step)
-        for index, stage in enumerate(self.plan.schedule.stages[phase]):
-            if index:
-                self.team.wait()
-            for node, place in stage.products:
-                x, weight, *rest = node.args
-                addends = [
-                    Rows(self.shared + memory.addends[arg], 0) if arg in memory.addends else matrix(arg)
-                    for arg in rest
-                ]
-                packed = memory.packed.get((weight, node.attr))
-                weights = self.external[weight].start if packed is None else self.shared + packed
-                operands = (
-                    self._factor(matrix(x), count, x.width),
-                    next(iter(addends), None),
-                    matrix(place),
-                    weights,
-                )
-                emit_product(code, self.team, node, count, *operands, packed=packed is not None, turn=step)
-            if stage.loops:
-                with code.loop(*self.team.share(count)) as row:
-                    for loop in stage.loops:
-                        emit_loop(code, loop, partial(self._locate, matrix, first, row))
+        """Run `phase` on `count` row-steps. The barrier at the end is the caller's."""
+        _RowSteps(self, first, count, step).run(self.plan.schedule.stages[phase])
 
     def run_whole(self, phase: Phase, count: Value) -> None:
         if self.plan.schedule.stages[phase]:
             self.run(phase, 0, count)
-            self.team.wait()
+            self.group.wait()
 
-    def add_outer_products(self, count: Value, gradients: dict[Node, Rows], fresh: Value) -> None:
-        room = self.private + self.memory.narrowed_outer if self.code.format.bfloat16 else None
-        for weight, pairs in self.plan.weight_gradient_factors.items():
-            for index, pair in enumerate(pairs):
-                left, right = (self._matrix(factor, 0, count, 0) for factor in pair)
-                starts = fresh & int(index == 0)
-                emit_outer(
-                    self.code, self.team, weight, count, (left, right), gradients[weight], starts, room
+    def add_weight_gradients(self, count: Value, gradients: dict[Node, Rows], fresh: Value) -> None:
+        block = _RowSteps(self, 0, count, 0)
+        for weight, terms in self.plan.weight_gradient_factors.items():
+            for index, term in enumerate(terms):
+                # Members have the same rows in each term of one kind.
+                if index and term.product != terms[index - 1].product:
+                    self.group.wait()
+                with self.group.members() as member:
+                    add = block.add_outer_product if term.product else block.add_rows
+                    add(member, weight, term, gradients[weight], fresh & int(index == 0))
+
+
+class _RowSteps(StageEmitter):
+    """The `count` row-steps of a block from `first` on."""
+
+    def __init__(self, worker: Worker, first: Index, count: Value, step: Index) -> None:
+        super().__init__(worker.code, worker.group, count)
+        self.worker, self.memory, self.first, self.step = worker, worker.memory, first, step
+
+    def rows(self, base: Node, member: Index) -> Rows:
+        worker, memory, first = self.worker, self.memory, self.first
+        match base.op:
+            case Op.STATE:
+                return worker.region(memory.history[worker.plan.step.states.index(base)], first)
+            case Op.NEXT_STATE:
+                return worker.region(memory.history[base.index], first + self.count)
+            case Op.CARRY | Op.NEXT_CARRY:
+                return worker.carry(base.index, self.step + (base.op is Op.CARRY))
+            case Op.SAVED:
+                start = worker.saved + memory.saved_offsets[base.index] + first * memory.saved_width
+                return Rows(start, memory.saved_width)
+            case Op.RUNNING_SUM:
+                return Rows(worker.private(member) + memory.partial[base], 0)
+            case Op.PARAMETER:
+                return Rows(worker.external[base].start, 0)
+        if (scope := worker.plan.schedule.buffers[base]) is Scope.ROW:
+            return Rows(worker.private(member) + memory.buffers[base].offset, 0)
+        return worker.region(memory.buffers[base], first if scope is Scope.BLOCK else 0)
+
+    def locate(self, member: Index, row: Index, base: Node) -> Pointer:
+        if base.op is Op.PARAMETER or base not in self.worker.external:
+            return super().locate(member, row, base)
+        source = self.worker.plan.step.inputs[base.index] if base.op is Op.INPUT_GRADIENT else base
+        table = self.worker.rows if source.op in PER_SEQUENCE else self.worker.positions
+        return self.worker.external[base].at(table.word(row + self.first))
+
+    def _operand(self, node: Node, product: Node) -> Operand:
+        if node in self.memory.addends:
+            return Operand(Rows(self.worker.shared + self.memory.addends[node], 0), 0, product.product.width)
+        return Operand.of(self.rows(node.base, 0), node, product.product)
+
+    def multiply(self, call: Call) -> None:
+        code, node, worker = self.code, call.node, self.worker
+        (x, weight, *addend), matrix = node.args, Matrix.of(node.args[1], node.product, self.code.config)
+        operands = [self._operand(arg, node) for arg in (x, *call.targets, *addend)]
+        with calls.slabs(code, node.product, self.count) as slab:
+            left, to, *start = map(slab.of, operands)
+            ends = next(iter(start), None), to
+            if matrix not in self.memory.packed:
+                calls.emit_unpacked_product(
+                    self.group, matrix, worker.external[weight].start, self.count, (left, *ends), self.step
                 )
+                return
+            if code.config.storage is Storage.BFLOAT16:
+                # A copy for each thread avoids a barrier.
+                narrowed = Rows(
+                    worker.private(self.group.first) + self.memory.narrowed.offset,
+                    self.memory.narrowed.stride,
+                )
+                code.call(matrix.routine("narrow"), VOID, self.count, node.product.depth, *left, *narrowed)
+                left = narrowed
+            with self.group.members() as member:
+                weights = worker.shared + self.memory.packed[matrix]
+                calls.emit_product(self.group, member, matrix, weights, slab, (left, *ends), self.step)
+
+    def add_outer_product(self, member: Index, weight: Node, term: Factors, to: Rows, fresh: Value) -> None:
+        assert term.product is not None
+        (height, width), groups = as_matrix(weight), term.product.groups
+        left, right = (Operand.of(self.rows(node.base, member), node, term.product) for node in term[:2])
+        with calls.slabs(self.code, term.product, self.count) as slab:
+            calls.emit_outer(
+                self.group,
+                member,
+                (height // groups, width),
+                slab.height,
+                (slab.of(left), slab.of(right)),
+                Rows(to.at(slab.group * (height // groups)), to.stride),
+                fresh & self.code.integer(slab.number).equals(0),
+                self.worker.private(member) + self.memory.narrowed_outer,
+            )
+
+    def add_rows(self, member: Index, weight: Node, term: Factors, to: Rows, fresh: Value) -> None:
+        """The gradient of a table: each member takes the entries that fall into its own rows."""
+        code, entries = self.code, weight.shape[0]
+        width = weight.size // entries
+        to = to if weight.rank > 1 else Rows(to.start, 1)
+        low, high = self.group.share(member, entries)
+        with code.if_(fresh), code.loop(low, high) as entry:
+            code.move(width, to.at(entry), 0)
+        index, values = (self.rows(node.base, member).moved(node.strided.offset) for node in term[:2])
+        with code.loop(0, self.count) as row, code.loop(0, term.left.size) as at:
+            entry, is_valid = row_number(index.at(row) + at, entries)
+            with code.if_(is_valid & (entry >= low) & (entry < high)):
+                code.move(width, to.at(entry), values.at(row) + at * width, adding=True)

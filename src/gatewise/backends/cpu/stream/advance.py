@@ -1,181 +1,294 @@
-"""Code for `advance`, which takes some streams some steps further.
+"""Code for `int32 advance(words)`, which takes some streams some steps further.
 
-    int32 advance(weights, scratch, state, frames, extras, outputs, chosen, rows, steps)
-
-`frames`, `extras` and `outputs` are (steps, rows, size) and contiguous; `extras` holds the step's other
-inputs side by side, or is null for their defaults. `chosen` lists the state's row for each of `rows`, or is
-null for the first ones. The result is 0, or 1 if a token is outside the table; then nothing has been written.
+The result is 0, or 1 if an integer input is out of its bounds; then nothing has been written.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from llvmlite import ir
 
-from gatewise.backends.cpu.codegen.builder import I32, I64, VOID, FunctionBuilder, Index, Pointer, Value
-from gatewise.backends.cpu.codegen.stages import Rows, address, emit_loop, move
-from gatewise.backends.cpu.codegen.thread_group import flushing_denormals
-from gatewise.backends.cpu.stream.layout import Layout, matrix_of, uncopied
-from gatewise.backends.cpu.stream.row_products import Row, multiply_row, multiply_row_int8
-from gatewise.graph.node import Node, viewed
-from gatewise.graph.schedule import Phase, Scope
+from gatewise.backends.cpu.codegen.builder import (
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    FunctionBuilder,
+    Index,
+    Pointer,
+    Rows,
+    Value,
+)
+from gatewise.backends.cpu.codegen.loops import Locate
+from gatewise.backends.cpu.codegen.stages import StageEmitter
+from gatewise.backends.cpu.codegen.thread_group import Members, ThreadGroup, flushing_denormals
+from gatewise.backends.cpu.matmul import calls
+from gatewise.backends.cpu.matmul.inline import Factor, emit_inline_product, emit_quantise
+from gatewise.backends.cpu.stream.program import StreamMemory, StreamProgram, Word
+from gatewise.backends.cpu.target import Storage
+from gatewise.graph.node import Node
+from gatewise.graph.ops import Op
+from gatewise.graph.planning.plan import matrix_strides
+from gatewise.graph.planning.schedule import Call, Scope, is_stepwise
 
 
-class _Advance:
-    def __init__(self, code: FunctionBuilder, layout: Layout, block: int, token_type: ir.IntType) -> None:
-        self.code, self.layout, self.step = code, layout, layout.step
-        self.block, self.token_type = block, token_type
-        self.weights, self.scratch, self.state, self.frames, self.extras = code.arguments[:5]
-        self.outputs, self.chosen, self.rows, self.steps = code.arguments[5:]
-        self.offsets = layout.scratch(block)[0]
-        self.alternating = layout.opening_products if block == 1 else []
+class Device(NamedTuple):
+    """How an object file's kernel differs: it has one thread and 32-bit integers, and scratch keeps
+    nothing."""
 
-    def token(self, index: Value) -> Value:
-        builder = self.code.builder
-        place = builder.gep(self.frames.ir, [index.ir], source_etype=self.token_type)
-        return self.code.wrap(builder.sext(builder.load(place, typ=self.token_type), I64))
+    # The distance from one step to the next in each input.
+    input_strides: Sequence[int]
 
-    def run(self) -> None:
-        """A block is all rows for some steps or some rows for one, so its tokens lie side by side."""
-        code = self.code
-        span = 1 if self.block == 1 else (code.integer(self.block) // self.rows.at_least(1)).at_least(1)
-        with code.loop(0, self.rows, self.block) as top, code.loop(0, self.steps, span) as time:
-            if self.block == 1:
-                self._block(top, time, 1, 1)
-            else:
-                self._block(
-                    top, time, (self.rows - top).at_most(self.block), (self.steps - time).at_most(span)
-                )
 
-    @contextmanager
-    def _each(self, count: Index) -> Iterator[Index]:
-        if self.block == 1:
-            yield 0
-        else:
-            with self.code.loop(0, count) as index:
-                yield index
+class _Kernel:
+    def __init__(
+        self, code: FunctionBuilder, program: StreamProgram, memory: StreamMemory, device: Device | None
+    ) -> None:
+        self.code, self.program, self.memory, self.device, self.step = (
+            code,
+            program,
+            memory,
+            device,
+            program.step,
+        )
+        first, stop, self.words = code.arguments
+        self.weights, self.state = self.words.address(Word.WEIGHTS), self.words.address(Word.STATE)
+        self.all_rows, self.steps = self.words.word(Word.ROWS), self.words.word(Word.STEPS)
+        self.everyone = self.group = ThreadGroup(code)
+        self.together = code.integer(0).equals(1)
+        if not device:
+            # The first line of the scratch holds the barrier's counter.
+            members = Members(first, stop, self.words.word(Word.MEMBERS), self.words.address(Word.SCRATCH))
+            self.everyone = ThreadGroup(code, members)
+            if memory.block > 1:
+                self.together = self.words.word(Word.TOGETHER) > 0
+                own = (self.together.select(*pair) for pair in zip(members[:3], (0, 1, 1), strict=True))
+                self.group = ThreadGroup(code, Members(*own, members.counter))  # type: ignore[call-arg]
+        self.scratch = self.words.address(Word.SCRATCH) + (0 if device else code.config.line)
+        self.scratch += self.together.select(0, first) * (memory.shared + memory.private)
+        self.first, self.stop = first, stop
+        self.alternating = [] if device or memory.block > 1 else self._opening_products()
 
-    def _block(self, top: Value, time: Value, rows: Index, steps: Index) -> None:
-        self.top, self.start, tokens = top, time * self.rows + top, rows * steps
-        with self._each(tokens) as token:
-            self._read_inputs(token)
-        if self.block > 1:
-            self._exchange_states(rows, "state", 0)
-        self._alternate()
-        self._phase(Phase.BEFORE, 0, tokens)
-        with self._each(steps) as step:
-            self._phase(Phase.FORWARD, step * rows, rows)
-        self._phase(Phase.AFTER, 0, tokens)
-        self._exchange_states(rows, "next_state", tokens if self.block > 1 else 0)
+    def _opening_products(self) -> list[Call]:
+        """The first products of a step, if the matrices do not stay in the L2 cache."""
+        if (
+            4 * sum(matrix.size for matrix in self.program.matrices)
+            <= self.code.config.target.l2_bytes * 3 // 4
+        ):
+            return []
+        stages = [stage for own in self.memory.schedule.stages.values() for stage in own]
+        first = next((stage.products for stage in stages if stage.products), [])
+        return first
 
-    def _alternate(self) -> None:
+    def private(self, member: Index) -> Pointer:
+        return self.scratch + self.memory.shared + member * self.memory.private
+
+    def region(self, node: Node, first: Index = 0) -> Rows:
+        offset, stride = self.memory.regions[node]
+        return Rows(self.scratch + offset + first * stride, stride)
+
+    def emit(self) -> None:
+        """A block is all of a thread's rows for some steps, or some of them for one."""
+        code, block, everyone = self.code, self.memory.block, self.everyone
+        # Each member's rows make blocks of their own, so that results do not depend on who runs them.
+        with code.loop(self.together.select(0, self.first), self.together.select(1, self.stop)) as member:
+            low, high = everyone.share(member, self.all_rows)
+            low, high = self.together.select(0, low), self.together.select(self.all_rows, high)
+            span = 1 if block == 1 else (code.integer(block) // (high - low).at_least(1)).at_least(1)
+            with code.loop(low, high, block) as self.top, code.loop(0, self.steps, span) as self.time:
+                self.rows = 1 if block == 1 else (high - self.top).at_most(block)
+                self._block(1 if block == 1 else (self.steps - self.time).at_most(span))
+
+    def position(self, index: Index) -> Value:
+        """Where a row-step of the block lies in the caller's arrays."""
+        if self.memory.block == 1:
+            return self.time * self.all_rows + self.top
+        at = self.code.integer(index)
+        return (self.time + at // self.rows) * self.all_rows + self.top + at % self.rows
+
+    def _block(self, steps: Index) -> None:
+        count, is_one = self.rows * steps, self.memory.block == 1
+        with self.group.each(count) as (_, index):
+            self._read_inputs(index)
+        if not is_one:
+            self._exchange_states(0, reading=True)
+        self.group.wait()
+        for phase, stages in self.memory.schedule.stages.items():
+            with calls.repeated(self.code, steps if is_stepwise(phase) and stages else 1) as step:
+                own = (step * self.rows, self.rows, step) if is_stepwise(phase) else (0, count, 0)
+                _RowSteps(self, *own).run(stages)
+                if stages:
+                    self.group.wait()
+        self._exchange_states(0 if is_one else count, reading=False)
+        self.group.wait()
+
+    def alternate(self) -> None:
         """Every other step reads these weights backwards, and so starts with those still in the cache."""
-        if not self.alternating:
-            return
-        code, turn = self.code, self.scratch + self.offsets["turn"]
+        turn, emitter = self.private(0) + self.memory.turn, _RowSteps(self, 0, 1, 0)
         count = turn.read(I32) + 1
         turn.store(count)
-        for odd in code.cases((count & 1).equals(1).select(1, 0), (0, 1)):
-            for node in self.alternating[:: -1 if odd else 1]:
-                self._product(node, 0, 1, backwards=bool(odd))
+        for odd in self.code.either((count & 1).equals(1)):
+            for call in self.alternating[:: -1 if odd else 1]:
+                emitter.multiply_row(
+                    call, call.node.args[1], lambda base: emitter.locate(0, 0, base), backwards=odd
+                )
 
-    def _in_scratch(self, node: Node, token: Index) -> Rows:
-        stride = self.layout.stride(node)
-        return Rows(self.scratch + self.offsets[node] + token * stride, stride)
+    def _read_inputs(self, index: Index) -> None:
+        """Copies, so that a caller may let an output take an input's place."""
+        code, position = self.code, self.position(index)
+        for at, (node, spec) in enumerate(zip(self.step.inputs, self.program.inputs, strict=True)):
+            given, to = self.words.address(Word.END + at), self.region(node, index).start
+            start = position * (self.device.input_strides[at] if self.device else node.size)
+            for missing in code.either(given.is_null()) if spec.default is not None else [False]:
+                if missing or spec.bounds is None:
+                    code.move(node.size, to, spec.default or 0 if missing else given + start)
+                    continue
+                with calls.repeated(code, node.size) as element:
+                    (to + element).store(
+                        _integer(given, start + element, self.device).converted("sitofp", code.real)
+                    )
 
-    def _read_inputs(self, token: Index) -> None:
-        """Copies, so that a caller may let the output take the frame's place."""
-        code, (frame, *others), index = self.code, self.step.inputs, self.start + token
-        if self.layout.table_rows:
-            # Another thread may have changed the token since it was checked.
-            row = self.token(index).at_least(0).at_most(self.layout.table_rows - 1)
-            source = self.weights + self.layout.weights[0][frame] + row * frame.size
-        else:
-            source = self.frames + index * frame.size
-        move(code, frame.size, self._in_scratch(frame, token).start, source)
-        if not others:
-            return
-        for missing in code.cases(self.extras.is_null().select(1, 0), (0, 1)):
-            given = self.extras + index * sum(node.size for node in others)
-            for node, default in zip(others, self.layout.defaults, strict=True):
-                move(code, node.size, self._in_scratch(node, token).start, default if missing else given)
-                given += node.size
+    def callers_state(self, row: Index, index: int) -> Pointer:
+        found, chosen = self.code.variable(self.top + row), self.words.address(Word.CHOSEN)
+        with self.code.if_(chosen.is_null().equals(0)):
+            found.set(chosen.word(found.get()))
+        return self.state + found.get() * self.program.state_size + self.program.state_offsets[index]
 
-    def _callers_state(self, row: Index, index: int) -> Pointer:
-        found = self.code.variable(self.top + row)
-        with self.code.if_(self.chosen.is_null().equals(0)):
-            found.set(self.chosen.word(found.get()))
-        return self.state + found.get() * self.layout.state_size + self.layout.state_offsets[index]
-
-    def _exchange_states(self, rows: Index, which: str, first: Index) -> None:
-        with self._each(rows) as row:
+    def _exchange_states(self, first: Index, *, reading: bool) -> None:
+        with self.group.each(self.rows) as (_, row):
             for index, node in enumerate(self.step.states):
-                ends = self._in_scratch(node, first + row).start, self._callers_state(row, index)
-                move(self.code, node.size, *(ends if which == "state" else ends[::-1]))
+                if node in self.memory.regions:
+                    ends = self.region(node, first + row).start, self.callers_state(row, index)
+                    self.code.move(node.size, *(ends if reading else ends[::-1]))
 
-    def _matrix(self, node: Node, first: Index, count: Index) -> Rows:
-        """The rows of `node` for the `count` tokens from `first` on."""
-        source, states = viewed(node), self.step.states
-        if source.op == "parameter":
-            rows = Rows(self.weights + self.layout.weights[0][source], 0)
-        elif source.op == "output":
-            rows = Rows(self.outputs + (self.start + first) * source.size, source.size)
-        elif source.op == "next_state":
-            rows = self._in_scratch(states[source.attr], first + count if self.block > 1 else 0)
-        elif source.op == "state" and self.block == 1:
-            rows = Rows(self._callers_state(0, states.index(source)), 0)
-        else:
-            scope = self.layout.schedule.buffers.get(source, Scope.BLOCK)
-            rows = self._in_scratch(source, first if scope is Scope.BLOCK else 0)
-            rows = rows._replace(stride=0) if scope is Scope.ROW else rows
-        return Rows(address(node, lambda _: rows.start), rows.stride)
 
-    def _phase(self, phase: Phase, first: Index, count: Index) -> None:
-        for stage in self.layout.schedule.stages[phase]:
-            for node, _ in stage.products:
-                if node not in self.alternating:
-                    self._product(node, first, count)
-            if stage.loops:
-                with self._each(count) as row:
+def _integer(start: Pointer, at: Index, device: Device | None) -> Value:
+    kind = I32 if device else I64
+    return start.moved(at, kind).read(kind)
 
-                    def locate(node: Node) -> Pointer:
-                        start, stride = self._matrix(node, first, count)
-                        return start + row * stride
 
-                    for loop in stage.loops:
-                        emit_loop(self.code, loop, locate)
+class _RowSteps(StageEmitter):
+    """The `count` row-steps of a block from `first` on."""
 
-    def _product(self, node: Node, first: Index, count: Index, *, backwards: bool = False) -> None:
-        code, depth, panel = self.code, node.args[0].width, self.code.format.panel
-        operands = (
-            uncopied(node.args[0]) if node in self.alternating else node.args[0],
-            node,
-            *node.args[2:],
+    def __init__(self, kernel: _Kernel, first: Index, count: Index, step: Index) -> None:
+        super().__init__(kernel.code, kernel.group, count)
+        self.kernel, self.memory, self.first, self.step = kernel, kernel.memory, first, step
+        self.layout = kernel.program.weights
+
+    def rows(self, base: Node, member: Index) -> Rows:
+        kernel, memory, states = self.kernel, self.memory, self.kernel.step.states
+        if base.op is Op.PARAMETER:
+            return Rows(kernel.weights + self.layout.offsets[base], 0)
+        if base.op in (Op.STATE, Op.NEXT_STATE):
+            index = states.index(base) if base.op is Op.STATE else base.index
+            if memory.block > 1:
+                return kernel.region(
+                    states[index], self.first + (kernel.rows if base.op is Op.NEXT_STATE else 0)
+                )
+            is_copied = base.op is Op.NEXT_STATE and states[index] in memory.regions
+            return kernel.region(states[index]) if is_copied else Rows(kernel.callers_state(0, index), 0)
+        scope = memory.schedule.buffers.get(base, Scope.BLOCK)
+        if scope is Scope.ROW and memory.block > 1:
+            return Rows(kernel.private(member) + memory.regions[base].offset, 0)
+        return kernel.region(base, self.first if scope is Scope.BLOCK else 0)
+
+    def locate(self, member: Index, row: Index, base: Node) -> Pointer:
+        if base.op is not Op.OUTPUT:
+            return super().locate(member, row, base)
+        output = self.kernel.words.address(Word.END + len(self.kernel.step.inputs) + base.index)
+        return output + self.kernel.position(self.first + row) * base.size
+
+    def multiply(self, call: Call) -> None:
+        code, kernel, (x, weight, *addend), product = (
+            self.code,
+            self.kernel,
+            call.node.args,
+            call.node.product,
         )
-        x, to, *addend = (self._matrix(operand, first, count) for operand in operands)
-        weights = self.weights + self.layout.weights[0][matrix_of(node)]
-        ends = addend[0].start if addend else None, to.start
-        row = Row(node.width, depth, x.start, weights, *ends, backwards)
-        if self.layout.is_quantised(depth):
-            multiply_row_int8(code, row, self.scratch + self.offsets["quantised"])
-        elif self.block == 1:
-            multiply_row(code, row)
-        else:
-            added = addend[0] if addend else (code.null, 0)
-            panels = (weights, panel * depth, panel)
-            code.call("multiply", VOID, count, node.width, depth, *x, *panels, *added, *to, 0)
+        is_even = (
+            product.is_plain
+            or (
+                product.width % code.config.lanes == 0
+                and matrix_strides(x, 1, product.groups).strides[2] == 1
+            )
+            if product.rows == 1
+            else False
+        )
+        if self.memory.block == 1 or not is_even:
+            if call not in kernel.alternating:
+                super().multiply(call)
+            elif call is kernel.alternating[0]:
+                kernel.alternate()
+            return
+        matrix, own = self.layout.matrix(weight, product), kernel.private(self.group.first)
+        operands = [
+            calls.Operand.of(self.rows(node.base, 0), node, product) for node in (x, call.node, *addend)
+        ]
+        with calls.slabs(code, product, self.count) as slab:
+            left, to, *start = map(slab.of, operands)
+            if matrix.config.storage is Storage.INT8:
+                # A copy for each thread avoids a barrier.
+                rounded = Rows(own + self.memory.quantised.offset, self.memory.quantised.stride)
+                with code.loop(0, self.count) as row:
+                    emit_quantise(
+                        left.at(row), product.depth, rounded.at(row), own + self.memory.scales + row
+                    )
+                left = rounded
+            with self.group.members() as member:
+                weights, ends = kernel.weights + self.layout.offsets[matrix], (next(iter(start), None), to)
+                calls.emit_product(
+                    self.group,
+                    member,
+                    matrix,
+                    weights,
+                    slab,
+                    (left, *ends),
+                    self.step,
+                    own + self.memory.scales,
+                )
+
+    def multiply_row(self, call: Call, weight: Node, locate: Locate, *, backwards: bool = False) -> None:
+        (x, _, *addend), product, own = (
+            call.node.args,
+            call.node.product,
+            self.kernel.private(self.group.first),
+        )
+        matrix, strided = self.layout.matrix(weight, product), matrix_strides(x, product.rows, product.groups)
+        factor = Factor(locate(x.base) + strided.offset, strided.strides, own + self.memory.scales)
+        if matrix.config.storage is Storage.INT8:
+            emit_quantise(factor.start, product.depth, own + self.memory.quantised.offset, factor.scale)
+            factor = factor._replace(start=own + self.memory.quantised.offset, strides=(0, 0, 1))
+        start = locate(addend[0].base) + addend[0].strided.offset if addend else None
+        weights = self.kernel.weights + self.layout.offsets[matrix]
+        emit_inline_product(
+            matrix, product.rows, factor, weights, start, locate(call.node), backwards=backwards
+        )
 
 
-def emit_advance(module: ir.Module, layout: Layout, block: int, token_type: ir.IntType = I64) -> ir.Function:
-    """With a `block` of more than one token, which takes float32 weights, the code calls `multiply`."""
-    code = FunctionBuilder(module, layout.format, "advance", "p" * 7 + "ii", I32)
-    advance, failed = _Advance(code, layout, block, token_type), code.variable(code.wrap(I32(0)))
-    if layout.table_rows:
-        with code.loop(0, advance.rows * advance.steps) as index:
-            token = advance.token(index)
-            with code.if_((token < 0) | (token >= layout.table_rows)):
-                failed.set(code.wrap(I32(1)))
-    with code.if_(failed.get().equals(0)), flushing_denormals(code):
-        advance.run()
+def emit_advance(
+    module: ir.Module, program: StreamProgram, memory: StreamMemory, device: Device | None = None
+) -> ir.Function:
+    run = FunctionBuilder(module, program.config, "run", first=I64, stop=I64, words=POINTER)
+    run.function.linkage = "internal"
+    with flushing_denormals(run):
+        _Kernel(run, program, memory, device).emit()
+    run.finish()
+
+    code = FunctionBuilder(module, program.config, "advance", I32, words=POINTER)
+    (words,), failed = code.arguments, code.variable(code.wrap(I32(0)))
+    for at, (node, spec) in enumerate(zip(program.step.inputs, program.inputs, strict=True)):
+        if spec.bounds:
+            with code.loop(0, words.word(Word.ROWS) * words.word(Word.STEPS) * node.size) as index:
+                number = _integer(words.address(Word.END + at), index, device)
+                with code.if_((number < spec.bounds[0]) | (number >= spec.bounds[1])):
+                    failed.set(code.wrap(I32(1)))
+    with code.if_(failed.get().equals(0)):
+        members, pool = words.word(Word.MEMBERS), words.word(Word.POOL)
+        for shared in [False] if device else code.either(pool.equals(0).equals(0)):
+            if shared:
+                words.address(Word.SCRATCH).store(code.integer(0))
+                code.call_address(pool, I32, 0, members, 1, Pointer(code, run.function), words)
+            else:
+                code.call("run", VOID, 0, members, words)
     code.finish(failed.get())
     return code.function

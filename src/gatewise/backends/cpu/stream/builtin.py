@@ -16,106 +16,147 @@ from gatewise.backends.cpu.codegen.builder import (
     Pointer,
     Value,
 )
-from gatewise.backends.cpu.stream.call import HEAD_WORDS, Context
+from gatewise.backends.cpu.stream.arrays import (
+    HEAD_WORDS,
+    MAX_ARRAYS,
+    READABLE,
+    WRITEABLE,
+    Context,
+    Expected,
+    Field,
+)
+from gatewise.backends.cpu.stream.program import Word
 from gatewise.backends.cpu.target import KernelConfig
-
-# The words of an array after its object header, and its flags.
-_DATA, _AXES, _SHAPE, _TYPE, _FLAGS = (HEAD_WORDS + field for field in (0, 1, 2, 5, 6))
-_READABLE = 0x101  # C_CONTIGUOUS and ALIGNED
-_WRITEABLE = _READABLE | 0x400
 
 
 class _Builtin:
-    def __init__(self, module: ir.Module, format: KernelConfig, name: str) -> None:
-        self.code = FunctionBuilder(module, format, name, "ppi", POINTER)
-        owner, self.arguments, _ = self.code.arguments
-        self.context = owner.address(_DATA)
+    def __init__(self, module: ir.Module, config: KernelConfig, name: str) -> None:
+        self.code = code = FunctionBuilder(
+            module, config, name, POINTER, owner=POINTER, arguments=POINTER, count=I64
+        )
+        owner, self.arguments, self.count = code.arguments
+        self.context = owner.address(Field.DATA)
+        self.none = self.context.address(Context.NONE)
+        self.inputs, self.outputs = self.context.word(Context.INPUTS), self.context.word(Context.OUTPUTS)
+        self.words = code.stack(ir.ArrayType(I64, Word.END + MAX_ARRAYS))
+        for word in range(Word.END):
+            self.words.words(word).store(self.context.word(Context.END + word))
 
-    def is_none(self, argument: int) -> Value:
+    def expected(self, index: Index) -> Pointer:
+        return self.context.words(index * Expected.END + (Context.END + Word.END))
+
+    def is_none(self, argument: Index) -> Value:
         return self.arguments.word(argument).equals(self.context.word(Context.NONE))
 
-    def matches(self, array: Pointer, expected: int, flags: int) -> Value:
-        """`expected` is where the context has the type, the number of axes, and the first and last size."""
-        code, context = self.code, self.context.words(expected)
-        fits = code.variable(code.wrap(ir.IntType(1)(0)))
-        with code.if_(array.word(HEAD_WORDS - 1).equals(self.context.word(Context.NDARRAY))):
-            axes = code.wrap(code.builder.sext(array.words(_AXES).read(I32).ir, I64))
-            with code.if_(axes.equals(context.word(1))):
-                shape = array.address(_SHAPE)
-                fits.set(
-                    array.word(_TYPE).equals(context.word(0))
-                    & (array.words(_FLAGS).read(I32) & flags).equals(flags)
-                    & shape.word(0).equals(context.word(2))
-                    & shape.word(axes - 1).equals(context.word(3))
-                )
-        return fits.get()
-
-    def new_output(self) -> Pointer:
-        code, context, null = self.code, self.context, self.code.null
-        kind, floats = context.address(Context.NDARRAY), context.address(Context.OUTPUT_TYPE)
-        # NumPy takes over a reference to the type.
-        code.call("Py_IncRef", VOID, floats)
-        shape = code.wrap(I32(2)), context.words(Context.OUTPUT_FIRST)
-        return code.call(
-            "PyArray_NewFromDescr", POINTER, kind, floats, *shape, null, null, code.wrap(I32(0)), null
-        )
-
-    def advance(self, data: list[Pointer], rows: Value, steps: Index) -> Value:
-        """Whether the kernel took the frames, extras, outputs and chosen rows in `data`."""
-        code, context = self.code, self.context
-        memory = [context.address(field) for field in (Context.WEIGHTS, Context.SCRATCH, Context.STATE)]
-        values = [value.ir for value in (*memory, *data, rows, code.integer(steps))]
-        kind = ir.FunctionType(I32, [value.type for value in values])
-        kernel = code.builder.inttoptr(context.word(Context.KERNEL).ir, kind.as_pointer())
-        thread = code.call("PyEval_SaveThread", POINTER)
-        status = code.wrap(code.builder.call(kernel, values))
-        code.call("PyEval_RestoreThread", VOID, thread)
-        return status.equals(0)
-
-    def finish(self, result: Pointer) -> None:
+    def give(self, result: Pointer) -> None:
         self.code.call("Py_IncRef", VOID, result)
-        self.code.finish(result)
+        self.code.builder.ret(result.ir)
+
+    def require(self, condition: Value) -> None:
+        with self.code.if_(condition.equals(0)):
+            self.give(self.none)
+
+    def take(self, array: Pointer, index: Index, flags: int) -> None:
+        """Pass on the address of an array that is just as expected, or else return None."""
+        code, expected = self.code, self.expected(index)
+        self.require(array.word(HEAD_WORDS - 1).equals(self.context.word(Context.NDARRAY)))
+        axes = array.words(Field.AXES).read(I32).converted("sext", I64)
+        self.require(
+            axes.equals(expected.word(Expected.AXES))
+            & array.word(Field.TYPE).equals(expected.word(Expected.TYPE))
+            & (array.words(Field.FLAGS).read(I32) & flags).equals(flags)
+        )
+        with code.loop(0, axes) as axis:
+            self.require(array.address(Field.SHAPE).word(axis).equals(expected.word(axis + Expected.SHAPE)))
+        self.words.words(index + Word.END).store(array.word(Field.DATA))
+
+    def new_output(self, index: Index) -> Pointer:
+        code, expected, null = self.code, self.expected(self.inputs + index), self.code.null
+        # NumPy takes over a reference to the type.
+        code.call("Py_IncRef", VOID, expected.address(Expected.TYPE))
+        kind, shape = (
+            self.context.address(Context.NDARRAY),
+            (expected.word(Expected.AXES).converted("trunc", I32), expected.words(Expected.SHAPE)),
+        )
+        array = code.call(
+            "PyArray_NewFromDescr",
+            POINTER,
+            kind,
+            expected.address(Expected.TYPE),
+            *shape,
+            null,
+            null,
+            code.wrap(I32(0)),
+            null,
+        )
+        with code.if_(array.is_null().equals(0)):
+            self.words.words(self.inputs + index + Word.END).store(array.word(Field.DATA))
+        return array
+
+    def advance(self) -> Value:
+        """Whether the kernel took its inputs."""
+        thread = self.code.call("PyEval_SaveThread", POINTER)
+        status = self.code.call_address(self.context.word(Context.KERNEL), I32, self.words)
+        self.code.call("PyEval_RestoreThread", VOID, thread)
+        return status.equals(0)
 
 
 def _emit_step(builtin: _Builtin) -> None:
-    """`step(frame, out)` returns the output. If anything is unusual it does nothing, and returns None."""
-    code, context = builtin.code, builtin.context
-    frame, out = builtin.arguments.address(0), builtin.arguments.address(1)
-    result = code.variable(context.address(Context.NONE))
+    """`step(out, *inputs)` returns the output, or a tuple of them. If anything is unusual it returns None.
 
-    def advance(output: Pointer) -> Value:
-        data = [frame.address(_DATA), code.null, output.address(_DATA), code.null]
-        return builtin.advance(data, context.word(Context.OUTPUT_FIRST), 1)
-
-    with code.if_(builtin.matches(frame, Context.FRAME_TYPE, _READABLE)):
-        with code.if_(builtin.is_none(1)):
-            fresh = builtin.new_output()
-            with code.if_(fresh.is_null()):
-                code.builder.ret(fresh.ir)
-            with code.if_(advance(fresh)):
-                code.builder.ret(fresh.ir)
-            code.call("Py_DecRef", VOID, fresh)
-        with code.if_(builtin.matches(out, Context.OUTPUT_TYPE, _WRITEABLE)):
-            # One row is read whole before its output is written; a later row would not be.
-            start, end = (frame.word(_DATA) - out.word(_DATA), context.word(Context.OVERLAP_BYTES))
-            with code.if_((start >= end) | (start <= -end)), code.if_(advance(out)):
-                result.set(out)
-    builtin.finish(result.get())
+    Inputs that are left off have their defaults.
+    """
+    code, arguments, words = builtin.code, builtin.arguments, builtin.words
+    with code.loop(0, builtin.inputs) as index:
+        words.words(index + Word.END).store(code.integer(0))
+        with code.if_(index + 1 < builtin.count):
+            builtin.take(arguments.address(index + 1), index, READABLE)
+    with code.if_(builtin.is_none(0).equals(0)):
+        builtin.require(builtin.outputs.equals(1))
+        builtin.take(arguments.address(0), builtin.inputs, WRITEABLE)
+        # One row is read whole before its output is written; a later row would not be.
+        with code.loop(0, builtin.inputs) as index:
+            start, end = (
+                words.word(index + Word.END) - words.word(builtin.inputs + Word.END),
+                builtin.context.word(Context.OVERLAP_BYTES),
+            )
+            builtin.require((start >= end) | (start <= -end))
+        builtin.require(builtin.advance())
+        builtin.give(arguments.address(0))
+    result = code.variable(code.null)
+    for is_one in code.either(builtin.outputs.equals(1)):
+        result.set(builtin.new_output(0) if is_one else code.call("PyTuple_New", POINTER, builtin.outputs))
+    with code.if_(result.get().is_null()):
+        code.builder.ret(code.null.ir)
+    with code.if_(builtin.outputs > 1), code.loop(0, builtin.outputs) as index:
+        array = builtin.new_output(index)
+        with code.if_(array.is_null()):
+            code.call("Py_DecRef", VOID, result.get())
+            code.builder.ret(code.null.ir)
+        code.call("PyTuple_SetItem", I32, result.get(), index, array)
+    with code.if_(builtin.advance().equals(0)):
+        code.call("Py_DecRef", VOID, result.get())
+        builtin.give(builtin.none)
+    code.finish(result.get())
 
 
 def _emit_run(builtin: _Builtin) -> None:
-    """`run(frames, extras, outputs, chosen)` checks nothing. It gives `outputs`, or None for a bad token."""
-    code, data = builtin.code, []
-    for index in range(4):
-        found = code.variable(code.null)
-        with code.if_(builtin.is_none(index).equals(0)):
-            found.set(builtin.arguments.address(index).address(_DATA))
-        data.append(found.get())
-    outputs = builtin.arguments.address(2)
-    steps, rows = (outputs.address(_SHAPE).word(axis) for axis in (0, 1))
-    builtin.finish(builtin.advance(data, rows, steps).select(outputs, builtin.context.address(Context.NONE)))
+    """`run(chosen, *inputs, *outputs)` checks nothing. It gives the last output, or None for a bad integer.
+
+    That output is (steps, rows, size).
+    """
+    code, last = builtin.code, builtin.arguments.address(builtin.count - 1)
+    with code.loop(0, builtin.count) as index:
+        to = builtin.words.words(index.equals(0).select(int(Word.CHOSEN), index + (Word.END - 1)))
+        for is_none in code.either(builtin.is_none(index)):
+            to.store(code.integer(0) if is_none else builtin.arguments.address(index).word(Field.DATA))
+    for axis, word in enumerate((Word.STEPS, Word.ROWS)):
+        builtin.words.words(word).store(last.address(Field.SHAPE).word(axis))
+    builtin.require(builtin.advance())
+    code.call("Py_IncRef", VOID, last)
+    code.finish(last)
 
 
-def emit_builtins(module: ir.Module, format: KernelConfig) -> None:
-    _emit_step(_Builtin(module, format, "step"))
-    _emit_run(_Builtin(module, format, "run"))
+def emit_builtins(module: ir.Module, config: KernelConfig) -> None:
+    _emit_step(_Builtin(module, config, "step"))
+    _emit_run(_Builtin(module, config, "run"))

@@ -1,26 +1,26 @@
-"""Code for an object file: `advance` with its weights as constants, behind four functions for C.
+"""Code for an object file: `advance` with its weights as constants, behind a few functions for C."""
 
-The caller's block of memory holds the state, and after it the scratch.
-"""
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from gatewise.backends.cpu.codegen.builder import I32, I64, POINTER, VOID, FunctionBuilder, Pointer
-from gatewise.backends.cpu.codegen.stages import move
-from gatewise.backends.cpu.sequence.memory import round_up
-from gatewise.backends.cpu.stream.advance import emit_advance
-from gatewise.backends.cpu.stream.layout import Layout
+from gatewise.backends.cpu.codegen.builder import I32, I64, POINTER, FunctionBuilder, Pointer
+from gatewise.backends.cpu.stream.advance import Device, emit_advance
+from gatewise.backends.cpu.stream.program import StreamMemory, StreamProgram, Word
 from gatewise.backends.cpu.target import KernelConfig
-from gatewise.graph.node import walk
 
 
-def _scratch_offset(layout: Layout) -> int:
-    return round_up(layout.state_size, layout.format.lanes)
+class Interface(NamedTuple):
+    """How C sees a model.
 
+    Each of `inputs` is one pointer, behind which so many of the step's lie side by side.
+    """
 
-def state_bytes(layout: Layout) -> int:
-    return 4 * (_scratch_offset(layout) + layout.scratch(1)[1])
+    prefix: str
+    pointer_bits: int
+    inputs: Sequence[int]
 
 
 def _constant(module: ir.Module, name: str, floats: np.ndarray) -> ir.GlobalVariable:
@@ -32,9 +32,9 @@ def _constant(module: ir.Module, name: str, floats: np.ndarray) -> ir.GlobalVari
     return variable
 
 
-def _emit_square_root(module: ir.Module, format: KernelConfig) -> None:
+def _emit_square_root(module: ir.Module, config: KernelConfig) -> None:
     """LLVM calls `sqrtf` on a processor without the instruction. This one keeps libm out of the object."""
-    code = FunctionBuilder(module, format, "sqrtf", [ir.FloatType()], ir.FloatType())
+    code = FunctionBuilder(module, config, "sqrtf", ir.FloatType(), x=ir.FloatType())
     code.function.linkage = "internal"
     given = code.arguments[0].spread(1)
     is_tiny = given < 2.0**-100
@@ -45,38 +45,72 @@ def _emit_square_root(module: ir.Module, format: KernelConfig) -> None:
         root = 0.5 * (root + x / root)
     root = is_tiny.select(root * 2.0**-32, root)
     root = ((given > 0) & (given < np.inf)).select(root, (given < 0).select(given.like(np.nan), given))
-    code.finish(code.wrap(code.builder.extract_element(root.ir, I32(0))))
+    code.finish(root.lane(0))
 
 
 def emit_device(
     module: ir.Module,
-    layout: Layout,
+    program: StreamProgram,
+    memory: StreamMemory,
     weights: np.ndarray,
     initial: np.ndarray,
-    prefix: str,
-    pointer_bits: int,
+    interface: Interface,
 ) -> None:
-    format, size_type, extras = layout.format, ir.IntType(pointer_bits), "p" * (len(layout.step.inputs) > 1)
-    emit_advance(module, layout, 1, I32).linkage = "internal"
-    if pointer_bits == 32 and any(node.op == "sqrt" for node in walk(layout.step.roots)):
-        _emit_square_root(module, format)
+    config, prefix, size_type, step = (
+        program.config,
+        interface.prefix,
+        ir.IntType(interface.pointer_bits),
+        program.step,
+    )
+    nodes = iter(step.inputs)
+    sizes = [[next(nodes).size for _ in range(count)] for count in interface.inputs]
+    emit_advance(
+        module, program, memory, Device([sum(own) for own in sizes for _ in own])
+    ).linkage = "internal"
+    if config.target.needs_square_root and any(
+        function.name.startswith("llvm.sqrt") for function in module.functions
+    ):
+        _emit_square_root(module, config)
     stored = _constant(module, "weights", weights)
 
-    code = FunctionBuilder(module, format, f"{prefix}_state_size", "", size_type)
-    code.finish(code.wrap(size_type(state_bytes(layout))))
+    code = FunctionBuilder(module, config, f"{prefix}_state_size", size_type)
+    code.finish(code.wrap(size_type(4 * max(1, program.state_size))))
 
-    code = FunctionBuilder(module, format, f"{prefix}_reset", "p", VOID)
-    start = Pointer(code, _constant(module, "initial", initial)) if initial.any() else 0
-    move(code, layout.state_size, code.arguments[0], start)
-    # No result depends on what scratch held, but a memory checker cannot know that.
-    move(code, layout.scratch(1)[1], code.arguments[0] + _scratch_offset(layout), 0)
+    code = FunctionBuilder(module, config, f"{prefix}_reset", state=POINTER)
+    code.move(
+        program.state_size,
+        code.arguments[0],
+        Pointer(code, _constant(module, "initial", initial)) if initial.any() else 0,
+    )
     code.finish()
 
-    for name, count in (("step", []), ("run", [size_type])):
-        code = FunctionBuilder(module, format, f"{prefix}_{name}", [*f"pp{extras}p", *count], I32)
-        state, frames, *given, outputs = code.arguments[: 3 + len(extras)]
-        steps = code.wrap(code.builder.zext(code.arguments[-1].ir, I64)) if count else 1
-        memory = Pointer(code, stored), state + _scratch_offset(layout), state
-        code.finish(
-            code.call("advance", I32, *memory, frames, *given or [code.null], outputs, code.null, 1, steps)
-        )
+    arrays = dict.fromkeys(
+        ["state", *(f"array{at}" for at in range(len(sizes) + len(step.outputs)))], POINTER
+    )
+    code = FunctionBuilder(
+        module, config, f"{prefix}_run_with_scratch", I32, **arrays, steps=size_type, scratch=POINTER
+    )
+    state, *given, steps, scratch = code.arguments
+    fixed = {
+        Word.WEIGHTS: Pointer(code, stored),
+        Word.SCRATCH: scratch,
+        Word.STATE: state,
+        Word.ROWS: 1,
+        Word.MEMBERS: 1,
+    }
+    listed = [
+        (fixed | {Word.STEPS: steps.converted("zext", I64)}).get(word, 0) for word in Word if word < Word.END
+    ]
+    for start, own in zip(given, sizes, strict=False):
+        listed += [start.is_null().select(start, start + sum(own[:at])) for at in range(len(own))]
+    words = code.stack(ir.ArrayType(I64, len(listed) + len(step.outputs)))
+    for at, value in enumerate([*listed, *given[len(sizes) :]]):
+        words.words(at).store(value.as_integer() if isinstance(value, Pointer) else code.integer(value))
+    code.finish(code.call("advance", I32, words))
+
+    for name, count in (("step", {}), ("run", {"steps": size_type})):
+        code = FunctionBuilder(module, config, f"{prefix}_{name}", I32, **arrays, **count)
+        scratch = code.stack(ir.ArrayType(code.real, memory.shared + memory.private))
+        scratch.ir.align = min(64, config.target.vector_bytes)
+        one = [] if count else [code.wrap(size_type(1))]
+        code.finish(code.call(f"{prefix}_run_with_scratch", I32, *code.arguments, *one, scratch))

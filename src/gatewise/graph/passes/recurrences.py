@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gatewise.graph.node import Node, walk
+from gatewise.graph.ops import ELEMENTWISE, Op
 from gatewise.graph.step import Step
 
 
@@ -16,10 +17,10 @@ class Recurrence(NamedTuple):
     outputs: tuple[Node, ...]
 
 
-def _groups(step: Step) -> list[tuple[Node, ...]]:
+def state_groups(step: Step) -> list[tuple[Node, ...]]:
     """The strongly connected sets of states, each after those that it depends on."""
     updates = dict(zip(step.states, step.updates, strict=True))
-    direct = {state: {n for n in walk([update]) if n.op == "state"} for state, update in updates.items()}
+    direct = {state: {n for n in walk([update]) if n.op is Op.STATE} for state, update in updates.items()}
     reach = {}
     for state in step.states:
         reached, fresh = {state}, {state}
@@ -33,7 +34,16 @@ def _groups(step: Step) -> list[tuple[Node, ...]]:
 
 
 def _is_matrix(node: Node) -> bool:
-    return node.batched and min(node.shape) > 1
+    return node.batched and node.base.rank > 1
+
+
+def _expands(node: Node) -> bool:
+    """Whether it is a matrix made from vectors."""
+    return (
+        node.op in ELEMENTWISE
+        and node.rank > 1
+        and node.size > sum(arg.base.size for arg in node.args if arg.batched) > 0
+    )
 
 
 def _batched_arguments(users: Iterable[Node]) -> dict[Node, None]:
@@ -44,17 +54,17 @@ def recurrences(step: Step) -> list[Recurrence]:
     nodes, found = walk(step.states + step.roots), []
     updates = dict(zip(step.states, step.updates, strict=True))
     known: set[Node] = set()
-    for states in _groups(step):
+    for states in state_groups(step):
         own_updates = tuple(updates[state] for state in states)
         needed = set(walk(own_updates))
         body, later = dict.fromkeys(states), set[Node]()
         for node in nodes:
             if node in known or node in body:
                 continue
-            if node.op == "state" or not later.isdisjoint(node.args):
+            if node.op is Op.STATE or not later.isdisjoint(node.args):
                 later.add(node)
             # What no step waits for is done for all steps at once, unless that takes a matrix for each.
-            elif not any(arg in body for arg in node.args) and not (node in needed and _is_matrix(node)):
+            elif not any(arg in body for arg in node.args) and not (node in needed and _expands(node)):
                 known.add(node)
             elif node in needed or any(_is_matrix(arg) and arg in body for arg in node.args):
                 body[node] = None
@@ -64,7 +74,8 @@ def recurrences(step: Step) -> list[Recurrence]:
         others = (update for state, update in updates.items() if state not in states)
         used = _batched_arguments(node for node in nodes if node not in body)
         used |= dict.fromkeys((*step.outputs, *others))
-        inputs, outputs = (node for node in read if node not in body), (node for node in used if node in body)
+        inputs = dict.fromkeys(node.base for node in read if node not in body)
+        outputs = (node for node in used if node in body)
         found.append(Recurrence(states, own_updates, tuple(inputs), tuple(outputs)))
         known.update(body)
     return found

@@ -1,38 +1,36 @@
 """A user's own cell in a model file. Its traced graphs are stored, so loading needs and runs no code."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch import nn
-
 from gatewise.errors import InputError
-from gatewise.graph.cell import Cell, Input, State, Traced
-from gatewise.graph.parameters import Parameter, feature_shape
-from gatewise.nn import Recurrent
+from gatewise.graph.cell import DISTRIBUTIONS, Cell, Distribution, Input, State, Traced
+from gatewise.graph.ops import Op
+from gatewise.graph.parameters import Parameter
+from gatewise.graph.strides import squeezed
 from gatewise.runtime import stored_graph
 
 
-def describe_cell(cell: Cell, network: nn.Module) -> dict[str, Any]:
-    """The cell at each size at which `network` uses it."""
+def describe_cell(cell: Cell, uses: Iterable[tuple[Traced, int]]) -> dict[str, Any]:
+    """The cell at each of its `uses`: a trace, and the hidden size that it was made for."""
     if isinstance(cell, StoredCell):
         return dict(cell.description)
-    graphs = {}
-    for layer in network.modules():
-        if isinstance(layer, Recurrent) and layer.cell is cell:
-            for traced in layer.traced_layers():
-                graphs[f"{traced.step.inputs[0].size} {layer.hidden_size}"] = {
-                    "step": stored_graph.to_data(traced.step),
-                    "parameters": [[spec.name, spec.shape] for spec in traced.parameters],
-                    # A function is code, which a file never holds.
-                    "initial": [None if callable(spec.init) else spec.init for spec in traced.parameters],
-                    "states": traced.state_shapes,
-                    "shown": traced.shown,
-                }
-    defaults = {name: spec.default for name, spec in cell.inputs.items()}
+    graphs = {
+        f"{traced.step.inputs[0].size} {hidden_size}": {
+            "step": traced.step.to_data(),
+            "parameters": [[spec.name, spec.shape] for spec in traced.parameters],
+            # A function is code, which a file never holds.
+            "initial": [None if callable(spec.init) else spec.init for spec in traced.parameters],
+            "states": traced.state_shapes,
+            "shown": traced.shown,
+            "draws": {name: [own.method, own.args] for name, own in traced.draws.items()},
+        }
+        for traced, hidden_size in uses
+    }
     return {
         "name": cell.__name__,
         "states": list(cell.states),
-        "inputs": defaults,
+        "inputs": {name: spec.default for name, spec in cell.inputs.items()},
         "gates": [cell.keep, cell.write],
         "graphs": graphs,
     }
@@ -49,6 +47,9 @@ class StoredCell(Cell):
         self.description = description
         self.options = {}
         self._traced = {sizes: self._checked(sizes, graph) for sizes, graph in description["graphs"].items()}
+
+    def __reduce__(self) -> Any:
+        return StoredCell, (self.description,)
 
     def require_initial_values(self) -> None:
         if any(None in graph.get("initial", [None]) for graph in self.description["graphs"].values()):
@@ -74,17 +75,22 @@ class StoredCell(Cell):
         )
         states = tuple(map(tuple, graph["states"]))
         shown = {name: tuple(shape) for name, shape in graph["shown"].items()}
+        draws = {
+            name: Distribution(method, tuple(args)) for name, (method, args) in graph.get("draws", {}).items()
+        }
 
         def agree(nodes: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> bool:
-            return [node.shape for node in nodes] == [feature_shape(shape) for shape in shapes]
+            return [node.shape for node in nodes] == [squeezed(shape) for shape in shapes]
 
         if not (
             agree(step.parameters, [spec.shape for spec in parameters])
             and agree(step.states, states)
             and agree(step.outputs, [(step.outputs[0].size,), *shown.values()])
             and agree(step.inputs[:1], [(int(sizes.split()[0]),)])
-            and [node.attr for node in step.inputs] == ["x", *self.inputs]
-            and [node.attr for node in step.states] == list(self.states)
+            and [node.name for node in step.inputs] == ["x", *self.inputs, *draws]
+            and all((node.op is Op.FLAG) == (node.name in draws) for node in step.inputs)
+            and all(own.method in DISTRIBUTIONS for own in draws.values())
+            and [node.name for node in step.states] == list(self.states)
         ):
             raise ValueError(f"the shapes of the cell {self.__name__} do not match its graph")
-        return Traced(self, step, parameters, states, shown)
+        return Traced(self, step, parameters, states, shown, draws)

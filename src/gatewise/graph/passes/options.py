@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from gatewise.graph import build
+from gatewise.graph import build, views
 from gatewise.graph.build import apply
-from gatewise.graph.node import Node, leaf, make, viewed, walk
+from gatewise.graph.node import Node, leaf, walk
+from gatewise.graph.ops import Op
 from gatewise.graph.step import Step
 
 
@@ -15,15 +16,23 @@ def _with_inputs(step: Step, inputs: Iterable[Node]) -> Step:
     return replace(step, inputs=step.inputs + tuple(node for node in dict.fromkeys(inputs) if node in used))
 
 
+def weight_of(node: Node) -> Node | None:
+    """The matrix, if `node` is a product by parameters."""
+    if node.op is not Op.CONTRACT or node.args[0].batched == node.args[1].batched:
+        return None
+    return node.args[node.args[0].batched]
+
+
 def _operand_nodes(step: Step, product: Node) -> list[Node]:
     """What a product's operand is made of, short of other products and of the new states."""
-    return walk(product.args[:1], stop=lambda node: node.op == "product" or node in step.updates)
+    operand = [arg for arg in product.args if arg.batched]
+    return walk(operand, stop=lambda node: bool(weight_of(node)) or node in step.updates)
 
 
 def entering_products(step: Step, sources: Iterable[Node]) -> dict[Node, list[Node]]:
     """For each product that one of `sources` enters, the sources that do."""
     sources = list(sources)
-    products = (node for node in walk(step.roots) if node.op == "product")
+    products = (node for node in walk(step.roots) if weight_of(node))
     found = {
         node: [source for source in sources if source in _operand_nodes(step, node)] for node in products
     }
@@ -32,18 +41,17 @@ def entering_products(step: Step, sources: Iterable[Node]) -> dict[Node, list[No
 
 def with_dropout(step: Step, sources: Iterable[Node], purpose: str) -> Step:
     """Multiply `sources` by one mask a sequence where they enter a product, and nowhere else."""
-    masks = {source: leaf("mask", f"{purpose}.{source.attr}", source.shape) for source in sources}
+    masks = {source: leaf(Op.MASK, f"{purpose}.{source.name}", source.shape) for source in sources}
     entering = entering_products(step, masks)
     rebuilt: dict[Node, Node] = {}
 
     def visit(old: Node, node: Node) -> Node:
         if old in entering:
-            ends = (
-                below for below in _operand_nodes(step, old) if below.op == "product" or below in step.updates
+            ends = (below for below in _operand_nodes(step, old) if weight_of(below) or below in step.updates)
+            masked = {source: apply(Op.MUL, source, masks[source]) for source in entering[old]}
+            node = build.rebuilt(
+                old, build.substitute(old.args, {end: rebuilt[end] for end in ends} | masked)
             )
-            masked = {source: apply("mul", source, masks[source]) for source in entering[old]}
-            operand = build.substitute(old.args[:1], {end: rebuilt[end] for end in ends} | masked)
-            node = make("product", (*operand, *node.args[1:]), node.shape, node.attr)
         rebuilt[old] = node
         return node
 
@@ -68,40 +76,40 @@ def with_zoneout(step: Step, *, sampled: bool) -> Step:
     inputs, updates = [], []
     for old, new in zip(step.states, step.updates, strict=True):
         if sampled:
-            inputs.append(leaf("flag", f"zoneout.{old.shape}", old.shape))
-            updates.append(apply("where", inputs[-1], old, new))
+            inputs.append(leaf(Op.FLAG, f"zoneout.{old.shape}", old.shape))
+            updates.append(apply(Op.WHERE, inputs[-1], old, new))
         else:
-            inputs.append(leaf("mask", "zoneout_share.", (1, 1)))
-            updates.append(apply("add", new, apply("mul", inputs[-1], apply("sub", old, new))))
+            inputs.append(leaf(Op.MASK, "zoneout_share.", ()))
+            updates.append(apply(Op.ADD, new, apply(Op.MUL, inputs[-1], apply(Op.SUB, old, new))))
     return _with_inputs(_with_updates(step, updates), inputs)
 
 
 def with_resets(step: Step, *, given: bool) -> Step:
     """Where a flag is set, select the initial state or a `given` one, so that a NaN stays behind."""
-    flag = leaf("flag", "resets.", (1, 1))
+    flag = leaf(Op.FLAG, "resets.", ())
     starts = [
-        leaf("input", f"reset_state.{state.attr}", state.shape) if given else build.constant(initial)
+        leaf(Op.INPUT, f"reset_state.{state.name}", state.shape) if given else views.constant(initial)
         for state, initial in zip(step.states, step.initial, strict=True)
     ]
     chosen = {
-        state: apply("where", flag, start, state) for state, start in zip(step.states, starts, strict=True)
+        state: apply(Op.WHERE, flag, start, state) for state, start in zip(step.states, starts, strict=True)
     }
     return _with_inputs(step.rewritten(chosen), [flag, *starts] if given else [flag])
 
 
 def with_probes(step: Step) -> Step:
     """Add an input to each new state. Fed zeros, its gradient is that of the state at that step."""
-    probes = [leaf("input", f"probe.{state.attr}", state.shape) for state in step.states]
+    probes = [leaf(Op.INPUT, f"probe.{state.name}", state.shape) for state in step.states]
 
     def visit(old: Node, node: Node) -> Node:
         return (
-            apply("add", node, probes[step.updates.index(old)]) if old in step.updates and old.args else node
+            apply(Op.ADD, node, probes[step.updates.index(old)]) if old in step.updates and old.args else node
         )
 
     # A state that only copies an input or another state has no part in that value's other uses.
     probed = step.rewritten({}, visit)
     updates = (
-        new if new.args and probed.updates.index(new) == index else apply("add", new, probes[index])
+        new if new.args and probed.updates.index(new) == index else apply(Op.ADD, new, probes[index])
         for index, new in enumerate(probed.updates)
     )
     return _with_inputs(replace(probed, updates=tuple(updates)), probes)
@@ -109,24 +117,25 @@ def with_probes(step: Step) -> Step:
 
 def with_padding(step: Step) -> Step:
     """Where a flag is not set, the step is padding: states stay as they are and outputs are 0."""
-    real = leaf("flag", "unpadded.", (1, 1))
+    real = leaf(Op.FLAG, "unpadded.", ())
     # Whatever lies in the padding is left out first, or a NaN there would reach the parameters' gradients.
-    step = step.rewritten({node: apply("where", real, node, 1) for node in step.inputs if node.op == "input"})
-    updates = tuple(apply("where", real, *pair) for pair in zip(step.updates, step.states, strict=True))
-    outputs = tuple(apply("where", real, node, 0) for node in step.outputs)
+    step = step.rewritten(
+        {node: apply(Op.WHERE, real, node, 1) for node in step.inputs if node.op is Op.INPUT}
+    )
+    updates = tuple(apply(Op.WHERE, real, *pair) for pair in zip(step.updates, step.states, strict=True))
+    outputs = tuple(apply(Op.WHERE, real, node, 0) for node in step.outputs)
     return _with_inputs(replace(step, updates=updates, outputs=outputs), [real])
 
 
 def gate_biases(gate: Node) -> list[tuple[str, int]]:
     """The parameter vectors added to a gate before its activation, each with the gate's offset in it."""
-    found, pending = [], [(arg, 0) for arg in gate.args[:1]]
+    found, pending = [], [(arg, 0) for arg in gate.base.args[:1]]
     while pending:
         node, offset = pending.pop(0)
-        if node.op == "parameter":
-            found.append((node.attr, offset))
-        elif node.op == "slice":
-            pending.append((node.args[0], offset + node.attr))
-        elif node.op in ("add", "product"):
-            terms = node.args if node.op == "add" else node.args[2:]
-            pending += [(term, offset) for term in terms if viewed(term).width >= gate.width]
+        if node.op is Op.PARAMETER:
+            found.append((node.name, offset))
+        elif node.op is Op.VIEW and node.strided._replace(offset=0).is_reshape_of(node.size):
+            pending.append((node.base, offset + node.strided.offset))
+        elif node.op is Op.ADD:
+            pending += [(term, offset) for term in node.args]
     return found

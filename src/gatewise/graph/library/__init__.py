@@ -1,0 +1,1 @@
+"""Functions that are built from the primitive operations, for both front ends."""
