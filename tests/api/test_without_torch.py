@@ -60,6 +60,6 @@ def test_serving_and_exporting(packages, tmp_path):
     ):
         assert python(tmp_path, *arguments).stderr.strip().endswith(f'pip install ".[{extra}]"')
 
-    link_with_requirements("onnx", packages)
+    link_with_requirements("gatewise", packages, "onnx")
     assert python(tmp_path, *export, "model.onnx").returncode == 0
     assert_close(run_saved(tmp_path / "model.onnx", x)[0], whole(layer, x))
