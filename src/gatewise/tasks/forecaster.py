@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from numbers import Integral
 from typing import Any
 
@@ -12,20 +11,17 @@ import polars as pl
 import torch
 
 from gatewise.data.ragged import Ragged
-from gatewise.data.series.absences import series_closures
-from gatewise.data.series.frequency import frequency_of
 from gatewise.data.series.reading import read_series
-from gatewise.data.series.seasons import find_season, suited_lags
+from gatewise.data.series.seasons import find_season
 from gatewise.data.series.series import MAX_STEPS, Series, continued
-from gatewise.data.table.cells import BLOCK_ROWS, as_text, column_of
-from gatewise.data.table.table import Table, concatenated, distinct_names
+from gatewise.data.table.cells import as_text
+from gatewise.data.table.table import Table, concatenated
 from gatewise.errors import InputError
-from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.devices import seeded
 from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.forecast_network import ForecastNetwork
+from gatewise.tasks.forecast_schema import check_counts, check_schema, describe
 from gatewise.tasks.forecast_scores import (
-    MEDIAN,
     MOST_WIDENING,
     QUANTILES,
     forecast_scores,
@@ -34,6 +30,7 @@ from gatewise.tasks.forecast_scores import (
     scores_beside_baselines,
     widening_needed,
 )
+from gatewise.tasks.forecast_tables import forecast_tables, summarised
 from gatewise.tasks.forecast_windows import Windows
 from gatewise.tasks.objective import Objective, in_batches
 from gatewise.tasks.settings import ForecasterSettings
@@ -44,13 +41,8 @@ _MOST_BATCHES_AN_EPOCH, _USUAL_STEPS = 250, 3000
 _MOST_EPOCHS, _UNVALIDATED_EPOCHS = 80, 3
 _VALIDATION_WINDOWS, _VALIDATION_PATHS = 400, 32
 _FEWEST_SPARED_STEPS, _ENOUGH_SPARED_STEPS = 6, 200
-_PATHS_IN_A_BATCH, _BATCHES_IN_A_TABLE = 4096, 32
-_FEW_VALUES, _FEW_TO_CALIBRATE = 2000, 150
-_MOST_CONTEXT, _MOST_REACH, _MOST_LAGS = 200, 2000, 100
-# Whole numbers around this size or less are modelled as counts.
-_LARGEST_USUAL_COUNT = 20
-# A negative binomial's variance is at least its mean, which is far too much for steadier counts.
-_LEAST_DISPERSION = 0.4
+_PATHS_IN_A_BATCH = 4096
+_FEW_TO_CALIBRATE = 150
 # A series that has had one value for this many steps, and never another, is taken to keep it.
 _FEWEST_CONSTANT_STEPS = 10
 
@@ -79,21 +71,6 @@ def _spared_steps(lengths: np.ndarray, horizon: int) -> np.ndarray:
 
 def _batches_an_epoch(windows: int, batch_size: int) -> int:
     return int(np.clip(windows // batch_size // 4, 8, _MOST_BATCHES_AN_EPOCH))
-
-
-def _dispersion(parts: list[np.ndarray], season: int) -> float:
-    """The typical series' variance over its mean, leaving out what its last value or season explains."""
-
-    def noise(part: np.ndarray) -> float:
-        return min(
-            [
-                part.var(),
-                *(np.var(part[lag:] - part[:-lag]) / 2 for lag in {1, season} if len(part) > 4 * lag),
-            ]
-        )
-
-    ratios = [noise(part) / part.mean() for part in parts if part.any() and len(part) > 1]
-    return float(np.median(ratios)) if ratios else 1.0
 
 
 class Forecaster(Estimator):
@@ -158,7 +135,7 @@ class Forecaster(Estimator):
         horizon = self.settings.horizon
         spared = _spared_steps(lengths, horizon) * (valid is None)
         ends = series.ends - spared
-        self._describe(series, ends)
+        self.settings, self.schema = describe(series, ends, self.settings)
         log.info("horizon %d, season %d, %s", horizon, season, self.settings.distribution)
         network = self._network = self._build()
         is_trained = series.values.steps < ends[series.values.rows]
@@ -195,59 +172,8 @@ class Forecaster(Estimator):
             calibrate=self._calibrate,
         )
 
-    def _describe(self, series: Series, ends: np.ndarray) -> None:
-        """Fills in the schema from the steps before `ends`."""
-        settings, length = self.settings, int(np.median(ends - series.beginnings))
-        parts = [
-            own[:end][~np.isnan(own[:end])] for own, end in zip(series.values.split(), ends, strict=True)
-        ]
-        spreads, values = np.array([part.std() for part in parts]), np.concatenate(parts)
-        are_counts = values.min() >= 0 and not (values % 1).any()
-        if settings.distribution == "negative-binomial" and not are_counts:
-            raise InputError(
-                f"a negative binomial is for counts, and {series.source} has negative values or decimals"
-            )
-        is_small = np.median([part.mean() for part in parts]) <= _LARGEST_USUAL_COUNT and values.max() < 1e5
-        self.settings = settings.filled(
-            distribution="negative-binomial"
-            if are_counts and is_small and _dispersion(parts, settings.season) >= _LEAST_DISPERSION
-            else "student-t"
-        )
-        is_counted = self.settings.distribution == "negative-binomial"
-        context = int(np.clip(max(settings.horizon, 2 * settings.season), 16, _MOST_CONTEXT))
-        self.schema = {
-            "layout": series.layout,
-            "horizon": settings.horizon,
-            "season": settings.season,
-            "context": context,
-            # The steps before the origin that set a window's scale.
-            "reach": max(context, min(7 * settings.season, length // 2, _MOST_REACH)),
-            "lags": suited_lags(settings.season, length),
-            "cycles": series.frequency.cycles(int(ends.max())),
-            "counts": is_counted,
-            # Counts and the effects of covariates have a direction.
-            "mirrors": len(values) < _FEW_VALUES and not (is_counted or series.layout["covariates"]),
-            "widening": 1.0,
-            # Both are absent from the first files of format 1, whose forecasts stay as they were.
-            "scales_by_variation": True,
-            "constants": "all" if not spreads.any() else "nonzero",
-            "never_negative": bool(values.min() >= 0),
-            "direct": any(each["role"] == "past" for each in series.layout["covariates"]),
-            "usual_spread": float(np.median(spreads[spreads > 0])) if spreads.any() else 1.0,
-        }
-
     def _check_schema(self) -> None:
-        schema, settings = self.schema, self.settings
-        if (schema["horizon"], schema["season"]) != (settings.horizon, settings.season):
-            raise ValueError("its schema and its settings differ in horizon or season")
-        for name in ("horizon", "season"):
-            check_within(name, schema[name], 1, MAX_STEPS)
-        check_within("context", schema["context"], 1, _MOST_CONTEXT)
-        check_within("reach", schema["reach"], 1, _MOST_REACH)
-        check_within("number of lags", len(schema["lags"]), 1, _MOST_LAGS)
-        for lag in schema["lags"]:
-            check_within("lag", lag, 1, MAX_STEPS)
-        check_within("step", frequency_of(schema["layout"]["frequency"]).size, 1, 2**62)
+        check_schema(self.schema, self.settings)
 
     def _build(self) -> ForecastNetwork:
         return ForecastNetwork(self.schema, self.settings)
@@ -256,14 +182,8 @@ class Forecaster(Estimator):
         """A continuation is read on the grid of its `history`."""
         layout = self.schema["layout"] | ({"frequency": history.layout["frequency"]} if history else {})
         series = read_series(data, self._reading(chosen), layout)
-        for start in range(0, len(series.values.values) * self.schema["counts"], BLOCK_ROWS):
-            values = series.values.values[start : start + BLOCK_ROWS]
-            if len(wrong := np.flatnonzero((values < 0) | (values % 1 > 0))):
-                row = int(np.searchsorted(series.values.starts, start + wrong[0], "right")) - 1
-                raise InputError(
-                    f"{series.name(row)} has the value {values[wrong[0]]:g}, and this model forecasts "
-                    "counts; for negative values or decimals, train with --distribution student-t"
-                )
+        if self.schema["counts"]:
+            check_counts(series)
         return series
 
     def _backtest(
@@ -339,18 +259,8 @@ class Forecaster(Estimator):
         """(10, horizon, windows): the nine quantiles, and the mean."""
         summary = np.zeros((len(QUANTILES) + 1, self.schema["horizon"], len(windows.rows)))
         for rows, paths in self._paths(windows, count):
-            summary[..., rows] = self._summarised(paths)
+            summary[..., rows] = summarised(paths, self.schema["counts"])
         return summary
-
-    def _summarised(self, paths: np.ndarray) -> np.ndarray:
-        # Each quantile is where a further path would fall below it that often.
-        count = paths.shape[2]
-        places = (QUANTILES * (count + 1) - 1).clip(0, count - 1)
-        places, ordered = places.round() if self.schema["counts"] else places, np.sort(paths, axis=2)
-        below, above = (ordered[..., own(places).astype(int)] for own in (np.floor, np.ceil))
-        return np.concatenate(
-            [np.moveaxis(below + (above - below) * (places % 1), 2, 0), paths.mean(axis=2)[None]]
-        )
 
     def _validation_scores(self, windows: Windows) -> dict[str, float]:
         """The loss is the quantile loss in each window's own scale."""
@@ -392,26 +302,7 @@ class Forecaster(Estimator):
         return pl.DataFrame(dict(zip(table.names, cells, strict=True)))
 
     def _tables(self, data: Any, chosen: Any) -> Iterator[Table]:
-        """For each series and step: its id and time, the median as `prediction`, the mean and quantiles.
-
-        A step at which a series is always closed, while others are open, is left out.
-        """
         series = self._read(data, chosen)
-        horizon, layout, ids = self.schema["horizon"], series.layout, column_of(series.ids)
-        steps = series.ends[:, None] + np.arange(horizon)
-        times = series.frequency.shown((series.first_ticks[:, None] + steps * series.frequency.size).ravel())
-        time = "date" if isinstance(layout["time"], list) else layout["time"] or "step"
-        names = [layout["id"], time, "prediction", "mean", *(f"q{level:g}" for level in QUANTILES)]
         paths = self._paths(self._ahead(series), chosen.samples)
-        batches = ((rows, self._summarised(own)) for rows, own in paths)
-        while block := list(islice(batches, _BATCHES_IN_A_TABLE)):
-            rows, summary = (np.concatenate(own, axis=-1) for own in zip(*block, strict=True))
-            is_open = np.ones((len(rows), horizon), bool)
-            for row, own in zip(rows, is_open, strict=True):
-                if (closed := series_closures(series, row)) is not None:
-                    own &= ~closed[steps[row] % len(closed)]
-            places = (rows[:, None] * horizon + np.arange(horizon))[is_open]
-            numbers = summary.swapaxes(1, 2)[[MEDIAN, -1, *range(len(QUANTILES))]][:, is_open]
-            cells = [ids.gather(places // horizon), times.gather(places), *map(column_of, numbers)]
-            skipped = layout["id"] is None
-            yield Table(distinct_names(names[skipped:]), cells[skipped:], series.source, places)
+        batches = ((rows, summarised(own, self.schema["counts"])) for rows, own in paths)
+        return forecast_tables(series, self.schema["horizon"], batches)

@@ -75,9 +75,9 @@ class _Steps(nn.Module):
 
     def in_blocks(self, frames: np.ndarray) -> Iterator[np.ndarray]:
         """The answers for one long sequence, whose states would not fit in memory all at once."""
-        state = None
-        for start in range(0, len(frames), MAX_BATCH_STEPS):
-            x = self.scaling(torch.as_tensor(frames[start : start + MAX_BATCH_STEPS, None])).nan_to_num()
+        state, size = None, MAX_BATCH_STEPS // 4
+        for start in range(0, len(frames), size):
+            x = self.scaling(torch.as_tensor(frames[start : start + size, None])).nan_to_num()
             states, state = self.recurrent(x, state)
             yield self._answers(x, states)[:, 0].numpy(force=True)
 
