@@ -23,7 +23,7 @@ log = logging.getLogger("gatewise")
 Row = tuple[int, Sequence[Any]]
 SAMPLE_ROWS = 200
 _MOST_TITLES_OVER_ONE_COLUMN = 4
-_BLOCK_CELLS = 1 << 16
+_BLOCK_CELLS = 1 << 15
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]*\d([eE][+-]?\d+)?\s*")
 
 
