@@ -23,9 +23,9 @@ import torch
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from gatewise.tasks.classifier import Classifier
-from gatewise.tasks.objective import Loss
-from gatewise.tasks.trainer import Trainer
+from gatewise.tasks.classify.estimator import Classifier
+from gatewise.training.objective import Loss
+from gatewise.training.trainer import Trainer
 
 SUFFIXES = {"sst2": "tsv", "arabic-restaurant-reviews": "csv"}
 EPOCH_ROUNDS = 5

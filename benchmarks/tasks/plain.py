@@ -20,9 +20,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import gatewise
 from gatewise.nn import Recurrent
-from gatewise.tasks import language_model, layers
-from gatewise.tasks.devices import products_in
-from gatewise.tasks.trainer import Trainer
+from gatewise.tasks import layers
+from gatewise.tasks.lm import estimator as language_model
+from gatewise.training.devices import products_in
+from gatewise.training.trainer import Trainer
 
 ROUNDS, SECONDS_A_ROUND = 3, 0.2
 

@@ -27,27 +27,27 @@ if TYPE_CHECKING:
     from gatewise.report.inspection import inspect as inspect
     from gatewise.report.lab import lab as lab
     from gatewise.runtime.model import Model as Model
-    from gatewise.tasks.classifier import Classifier as Classifier
-    from gatewise.tasks.forecaster import Forecaster as Forecaster
-    from gatewise.tasks.language_model import LanguageModel as LanguageModel
-    from gatewise.tasks.regressor import Regressor as Regressor
-    from gatewise.tasks.seq2seq import Seq2Seq as Seq2Seq
-    from gatewise.tasks.tagger import Tagger as Tagger
-    from gatewise.tasks.transcriber import Transcriber as Transcriber
+    from gatewise.tasks.classify.estimator import Classifier as Classifier
+    from gatewise.tasks.forecast.estimator import Forecaster as Forecaster
+    from gatewise.tasks.lm.estimator import LanguageModel as LanguageModel
+    from gatewise.tasks.regress.estimator import Regressor as Regressor
+    from gatewise.tasks.seq2seq.estimator import Seq2Seq as Seq2Seq
+    from gatewise.tasks.tag.estimator import Tagger as Tagger
+    from gatewise.tasks.transcribe.estimator import Transcriber as Transcriber
 
 _HOMES = {
     "CellError": "graph.symbol",
-    "Classifier": "tasks.classifier",
-    "Forecaster": "tasks.forecaster",
+    "Classifier": "tasks.classify.estimator",
+    "Forecaster": "tasks.forecast.estimator",
     "Input": "graph.cell",
-    "LanguageModel": "tasks.language_model",
+    "LanguageModel": "tasks.lm.estimator",
     "Model": "runtime.model",
-    "Regressor": "tasks.regressor",
-    "Seq2Seq": "tasks.seq2seq",
+    "Regressor": "tasks.regress.estimator",
+    "Seq2Seq": "tasks.seq2seq.estimator",
     "State": "graph.cell",
     "Stream": "api.stream",
-    "Tagger": "tasks.tagger",
-    "Transcriber": "tasks.transcriber",
+    "Tagger": "tasks.tag.estimator",
+    "Transcriber": "tasks.transcribe.estimator",
     "accelerate": "nn.accelerate",
     "cell": "graph.cell",
     "from_onnx": "api.from_onnx",

@@ -23,6 +23,26 @@ MOVED: dict[str, dict[str, str]] = {
     "gatewise.nn.stock": dict.fromkeys(("RNN", "LSTM", "GRU"), "gatewise.nn"),
     "gatewise.nn.swap": {"_new_accelerated": "gatewise.nn:accelerated_subclass_instance"},
     "gatewise.runtime.stream": {"_restored": "gatewise.moved:_stream"},
+    "gatewise.tasks.attention": {"AttentionNetwork": "gatewise.tasks.seq2seq.network"},
+    "gatewise.tasks.classifier": {"Classifier": "gatewise"},
+    "gatewise.tasks.distributions": dict.fromkeys(
+        ("StudentT", "NegativeBinomial"), "gatewise.tasks.forecast.distributions"
+    ),
+    "gatewise.tasks.forecast_network": {"ForecastNetwork": "gatewise.tasks.forecast.network"},
+    "gatewise.tasks.forecaster": {"Forecaster": "gatewise"},
+    "gatewise.tasks.history": dict.fromkeys(
+        ("Epoch", "History", "Progress", "Stop"), "gatewise.training.history"
+    ),
+    "gatewise.tasks.language_model": {
+        "LanguageModel": "gatewise",
+        "LanguageNetwork": "gatewise.tasks.lm.estimator",
+    },
+    "gatewise.tasks.regressor": {"Regressor": "gatewise"},
+    "gatewise.tasks.seq2seq": {"Seq2Seq": "gatewise"},
+    "gatewise.tasks.tagger": {"Tagger": "gatewise"},
+    "gatewise.tasks.text_network": {"TextNetwork": "gatewise.tasks.classify.text_network"},
+    "gatewise.tasks.transcriber": {"Transcriber": "gatewise"},
+    "gatewise.tasks.transcription": {"Listener": "gatewise.tasks.transcribe.listener"},
 }
 
 

@@ -24,7 +24,7 @@ def test_after_a_kill_resuming_gives_the_file_of_an_unbroken_run(tmp_path):
 
     # With a checkpoint at every step, the kill is likely to land in the middle of writing one.
     script = (
-        "from gatewise.tasks import checkpoint as c; c._SECONDS_BETWEEN, c._TIME_SHARE = 0, 1e9; "
+        "from gatewise.training import checkpoint as c; c._SECONDS_BETWEEN, c._TIME_SHARE = 0, 1e9; "
         "import gatewise.__main__"
     )
     line = [sys.executable, "-c", script, *arguments, tmp_path / "model"]
@@ -51,7 +51,7 @@ def test_a_text_of_a_megabyte_and_an_empty_one_each_get_their_row(tmp_path, caps
 CAPPED = """
 import resource, shlex, sys
 from gatewise.cli import main
-import gatewise.tasks.classifier
+import gatewise.tasks.classify.estimator
 resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 for command in sys.argv[1:]:

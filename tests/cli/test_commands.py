@@ -15,7 +15,7 @@ from cli.running import python, status_of
 from tasks.reviews import reviews
 
 from gatewise.cli.demo import SHORTEST_LAG, which_came_first
-from gatewise.tasks.classifier import Classifier
+from gatewise.tasks.classify.estimator import Classifier
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from tasks.samples import story
 
 import gatewise
 from gatewise.runtime.modelfile import ModelFile
-from gatewise.tasks.earlier_work import locked
-from gatewise.tasks.trainer import Trainer
+from gatewise.training.earlier_work import locked
+from gatewise.training.trainer import Trainer
 
 OPTIONS = ["--hidden-size", "16", "--window", "10", "--batch-size", "8"]
 

@@ -9,7 +9,7 @@ from tasks.reviews import reviews
 
 from gatewise.errors import InputError, ModelFileError
 from gatewise.runtime.modelfile import ModelFile
-from gatewise.tasks.classifier import Classifier
+from gatewise.tasks.classify.estimator import Classifier
 
 STORED = Path(__file__).with_name("stored")
 

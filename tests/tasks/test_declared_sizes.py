@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gatewise
 from gatewise.errors import ModelFileError
 from gatewise.runtime.modelfile import ModelFile
-from gatewise.tasks.transcription import Listener
+from gatewise.tasks.transcribe.listener import Listener
 
 STORED = Path(__file__).with_name("stored")
 #: Numbers that size nothing once a model is trained.

@@ -17,8 +17,8 @@ import gatewise
 from gatewise.errors import InputError, ModelFileError
 from gatewise.graph.functions import tanh
 from gatewise.runtime.modelfile import ModelFile
-from gatewise.tasks import checkpoint
-from gatewise.tasks.history import Progress
+from gatewise.training import checkpoint
+from gatewise.training.history import Progress
 
 every_task = pytest.mark.parametrize("name", RECIPES)
 

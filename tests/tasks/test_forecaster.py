@@ -11,8 +11,8 @@ from tasks.samples import SMALL, shops, trained, untrained
 
 import gatewise
 from gatewise.errors import InputError
-from gatewise.tasks.distributions import NegativeBinomial, StudentT
-from gatewise.tasks.forecast_scores import least_widening, widening_needed
+from gatewise.tasks.forecast.distributions import NegativeBinomial, StudentT
+from gatewise.tasks.forecast.scores import least_widening, widening_needed
 
 LAST_WEEK = pl.col("ds") > pl.col("ds").max() - pl.duration(days=7)
 QUANTILES = [f"q0.{tenth}" for tenth in range(1, 10)]

@@ -8,7 +8,8 @@ from tasks.samples import story, trained, untrained
 import gatewise
 from gatewise.data.text.corpus import encode_corpus, read_corpus
 from gatewise.errors import InputError
-from gatewise.tasks import cross_entropy, layers
+from gatewise.tasks import layers
+from gatewise.tasks.lm import cross_entropy
 
 
 def test_perplexity_is_near_the_texts_own_and_equals_one_pass_of_the_stream():

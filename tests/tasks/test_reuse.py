@@ -8,7 +8,7 @@ from tasks.samples import SMALL, sentences, shops, story, trained, waves
 import gatewise
 from gatewise.errors import InputError
 from gatewise.graph.functions import sigmoid, tanh
-from gatewise.tasks.history import Progress
+from gatewise.training.history import Progress
 
 
 @gatewise.cell(keep="f")

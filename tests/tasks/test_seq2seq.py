@@ -7,7 +7,7 @@ import torch
 from tasks.samples import DIGITS, spellings, trained, untrained
 
 from gatewise.errors import InputError
-from gatewise.tasks.attention import PairBatch, beam_search
+from gatewise.tasks.seq2seq.network import PairBatch, beam_search
 
 
 def test_it_learns_with_the_unit_that_suits_each_column():

@@ -12,8 +12,8 @@ from tasks.samples import SMALL, long_table, melodies, melody, river, trained, u
 import gatewise
 from gatewise.data.ragged import Ragged
 from gatewise.errors import InputError
+from gatewise.tasks.regress.step_examples import StepExamples, split_steps
 from gatewise.tasks.scores import regression_scores
-from gatewise.tasks.step_examples import StepExamples, split_steps
 
 
 def test_windows_of_unequal_length_are_learnt_and_do_not_affect_each_other():
@@ -203,7 +203,7 @@ def test_repeated_times_are_kept_or_combined_as_the_user_says():
 def test_a_sequence_longer_than_a_batch_gets_the_answers_of_one_pass(monkeypatch):
     table = pl.concat([river(50).with_columns(id=1), river(9).with_columns(id=2)])
     whole = trained("steps").predict(table)
-    monkeypatch.setattr("gatewise.tasks.regressor.MAX_BATCH_STEPS", 16)
+    monkeypatch.setattr("gatewise.tasks.regress.estimator.MAX_BATCH_STEPS", 16)
     np.testing.assert_allclose(trained("steps").predict(table), whole, rtol=1e-6)
 
 

@@ -8,7 +8,7 @@ import pytest
 from tasks.samples import RECIPES
 
 import gatewise
-from gatewise.tasks.objective import mean_loss
+from gatewise.training.objective import mean_loss
 
 STORED = Path(__file__).with_name("stored")
 LOSSES = json.loads((STORED / "losses-v1.json").read_text(encoding="utf-8"))

@@ -10,7 +10,7 @@ from tasks.samples import sentences, trained, untrained
 
 import gatewise
 from gatewise.errors import InputError
-from gatewise.tasks import spans
+from gatewise.tasks.tag import spans
 
 TAGS = ["B-A", "B-B", "I-A", "I-B", "O"]
 

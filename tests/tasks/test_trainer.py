@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gatewise.errors import InputError
-from gatewise.tasks.objective import Loss, Objective, Plan
-from gatewise.tasks.optimiser import Optimiser, WeightAverage
 from gatewise.tasks.scores import classification_scores
 from gatewise.tasks.settings import Settings
-from gatewise.tasks.trainer import Trainer
+from gatewise.training.objective import Loss, Objective, Plan
+from gatewise.training.optimiser import Optimiser, WeightAverage
+from gatewise.training.trainer import Trainer
 
 
 class Scripted(Objective):

@@ -7,7 +7,7 @@ from tasks.samples import melodies, melody, trained, untrained
 
 import gatewise
 from gatewise.errors import InputError
-from gatewise.tasks.transcription import Listener
+from gatewise.tasks.transcribe.listener import Listener
 
 
 def test_it_learns_to_write_down_notes_and_their_repeats():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tasks.samples import RECIPES, untrained
 
-from gatewise.tasks.processes import is_first
+from gatewise.training.distributed import is_first
 
 folder = Path(sys.argv[1])
 for name in RECIPES:

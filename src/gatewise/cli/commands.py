@@ -61,9 +61,9 @@ def _add_training(task: Task) -> None:
 
 def _train(model: Any, data: Path, valid: Path | None, output: Path, resume: bool) -> None:
     from gatewise.cli.progress import say_outcome, shown_progress
-    from gatewise.tasks.earlier_work import destination, locked
-    from gatewise.tasks.interrupts import deferred_interrupts
-    from gatewise.tasks.processes import is_first
+    from gatewise.training.distributed import is_first
+    from gatewise.training.earlier_work import destination, locked
+    from gatewise.training.interrupts import deferred_interrupts
 
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     if not is_first():
@@ -174,7 +174,7 @@ def generate(
     ] = None,
 ) -> None:
     """Continue a text with a language model."""
-    from gatewise.tasks.generation import Writer
+    from gatewise.tasks.lm.generation import Writer
 
     writer = Writer.load(model)
     if suggest is None:

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from gatewise import nn
 from gatewise.cli.progress import say_outcome, shown_progress
-from gatewise.tasks.classifier import Classifier
+from gatewise.tasks.classify.estimator import Classifier
 
 SHORTEST_LAG, LONGEST_LAG = 40, 60
 _FILLERS = ["ash", "birch", "cedar", "elm", "fir", "larch", "maple", "oak", "pine", "yew"]

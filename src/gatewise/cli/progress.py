@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import rich.progress
 
 from gatewise.cli.terminal import console, say
-from gatewise.tasks.history import Epoch, History, Progress, Stop
+from gatewise.training.history import Epoch, History, Progress, Stop
 
 _STOP_REASONS: dict[Stop, str] = {
     "epochs": "ran every epoch",

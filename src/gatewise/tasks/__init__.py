@@ -1,1 +1,1 @@
-"""The one trainer, and a module for each task."""
+"""The seven tasks, a package for each, and what they share."""

@@ -22,15 +22,15 @@ from gatewise.outputs import StrPath, check_output
 from gatewise.runtime.model import Model, UnsupportedError
 from gatewise.runtime.modelfile import ModelFile, interpreting
 from gatewise.runtime.stored_cell import StoredCell, describe_cell
-from gatewise.tasks.checkpoint import Checkpoint, fingerprint
 from gatewise.tasks.declared_sizes import AllocationLimit
-from gatewise.tasks.devices import find_device, seeded, suited_precision, working_on
-from gatewise.tasks.earlier_work import keep_finished_model, locked
-from gatewise.tasks.history import History, Progress
-from gatewise.tasks.objective import Examples, Objective, in_batches
-from gatewise.tasks.processes import Processes, is_first, joined
 from gatewise.tasks.settings import Settings
-from gatewise.tasks.trainer import Trainer
+from gatewise.training.checkpoint import Checkpoint, fingerprint
+from gatewise.training.devices import find_device, seeded, suited_precision, working_on
+from gatewise.training.distributed import Processes, is_first, joined
+from gatewise.training.earlier_work import keep_finished_model, locked
+from gatewise.training.history import History, Progress
+from gatewise.training.objective import Examples, Objective, in_batches
+from gatewise.training.trainer import Trainer
 
 log = logging.getLogger("gatewise")
 

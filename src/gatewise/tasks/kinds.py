@@ -10,8 +10,9 @@ from gatewise.tasks import settings
 
 
 class Task(NamedTuple):
+    #: Also the name of its package.
     command: str
-    #: Of its model files, and the name of its module.
+    #: Of its model files.
     kind: str
     class_name: str
     settings_type: type[settings.Settings]
@@ -20,7 +21,7 @@ class Task(NamedTuple):
 
     @property
     def estimator_type(self) -> Any:
-        return getattr(import_module(f"gatewise.tasks.{self.kind}"), self.class_name)
+        return getattr(import_module(f"gatewise.tasks.{self.command}.estimator"), self.class_name)
 
 
 TASKS = (

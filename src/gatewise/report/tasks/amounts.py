@@ -11,7 +11,7 @@ from gatewise.report.findings import Finding
 from gatewise.report.page import numbers
 from gatewise.report.tasks.view import SERIES_DIGITS, Picture, TaskView, series_picture, table_picture
 from gatewise.report.text import shortened
-from gatewise.tasks.forecast_scores import MEDIAN
+from gatewise.tasks.forecast.scores import MEDIAN
 
 _MOST_POINTS, _MOST_TARGETS, _FANS = 1500, 4, 4
 

@@ -13,9 +13,9 @@ from gatewise.data.text.tokens import END
 from gatewise.report.page import numbers
 from gatewise.report.tasks.view import Picture, TaskView, log_odds, table_picture
 from gatewise.report.text import isolated, shown_tokens
-from gatewise.tasks.language_model import Stretches
+from gatewise.tasks.lm.estimator import Stretches
 from gatewise.tasks.scores import error_rate
-from gatewise.tasks.transcriber import SpeechExamples
+from gatewise.tasks.transcribe.estimator import SpeechExamples
 
 _PASSAGE_TOKENS = {"char": 100, "word": 40, "subword": 50}
 _MOST_PASSAGES = 128

@@ -8,7 +8,7 @@ import numpy as np
 from gatewise.report.findings import Finding
 from gatewise.report.heat import binned
 from gatewise.report.page import numbers
-from gatewise.tasks.history import MAX_GRADIENT_NORM, History
+from gatewise.training.history import MAX_GRADIENT_NORM, History
 
 _POINTS = 300
 

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from gatewise.data.text.tokens import END, UNKNOWN
 from gatewise.tasks.layers import apply_linear, as_hx, as_states, dropout, recurrent, within
-from gatewise.tasks.objective import Loss, Network
-from gatewise.tasks.signal_network import Scaling
+from gatewise.tasks.signal.network import Scaling
+from gatewise.training.objective import Loss, Network
 
 _ATTENTION_SIZE = 64
 _BLOCK_ENERGIES = 1 << 22

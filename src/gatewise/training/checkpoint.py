@@ -16,9 +16,9 @@ from torch import Tensor
 from gatewise.errors import InputError
 from gatewise.outputs import StrPath
 from gatewise.runtime.modelfile import ModelFile, interpreting
-from gatewise.tasks.earlier_work import set_aside
-from gatewise.tasks.history import History
-from gatewise.tasks.processes import Processes
+from gatewise.training.distributed import Processes
+from gatewise.training.earlier_work import set_aside
+from gatewise.training.history import History
 
 log = logging.getLogger("gatewise")
 

@@ -12,10 +12,10 @@ from torch.nn import functional
 from gatewise.data.ragged import Ragged
 from gatewise.data.text.features import FeaturedTexts
 from gatewise.data.text.lexicon import EVIDENCE_SOURCES, Lexicon
-from gatewise.tasks.bags import sum_bags
+from gatewise.tasks.classify.bags import sum_bags
 from gatewise.tasks.layers import dropout_mask, maximum_over_time, recurrent
-from gatewise.tasks.objective import Loss, Network
 from gatewise.tasks.word_vectors import WordVectors
+from gatewise.training.objective import Loss, Network
 
 EMBEDDING_SIZE = 64
 EVERY_ROW = slice(None)

@@ -12,7 +12,7 @@ import portalocker
 from gatewise.errors import InputError, ModelFileError
 from gatewise.outputs import StrPath, reporting_write_errors
 from gatewise.runtime.modelfile import ModelFile, interpreting
-from gatewise.tasks.history import History
+from gatewise.training.history import History
 
 log = logging.getLogger("gatewise")
 

@@ -7,7 +7,7 @@ import torch
 
 from gatewise.data.ragged import Ragged
 from gatewise.data.splitting import hold_out
-from gatewise.tasks.signal_network import SignalBatch
+from gatewise.tasks.signal.network import SignalBatch
 
 _FEWEST_UNITS_HELD_OUT = 2
 _HELD_OUT_TIME = 0.15

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gatewise.tasks.forecast_windows import Windows
+from gatewise.tasks.forecast.windows import Windows
 
 QUANTILES = np.arange(1, 10) / 10
 MEDIAN = 4

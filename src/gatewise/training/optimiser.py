@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from gatewise.errors import InputError
-from gatewise.tasks.history import MAX_GRADIENT_NORM
+from gatewise.training.history import MAX_GRADIENT_NORM
 
 _EMBEDDING_RATE_FACTOR = 6.0
 _STEPS_BETWEEN_AVERAGES = 8

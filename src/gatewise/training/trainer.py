@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from gatewise.errors import InputError
-from gatewise.tasks.checkpoint import Checkpoint
-from gatewise.tasks.devices import products_in, seed_torch
-from gatewise.tasks.history import Epoch, History, Progress, Stop
-from gatewise.tasks.interrupts import deferred_interrupts
-from gatewise.tasks.objective import Objective
-from gatewise.tasks.optimiser import Optimiser, WeightAverage
-from gatewise.tasks.processes import Processes
+from gatewise.training.checkpoint import Checkpoint
+from gatewise.training.devices import products_in, seed_torch
+from gatewise.training.distributed import Processes
+from gatewise.training.history import Epoch, History, Progress, Stop
+from gatewise.training.interrupts import deferred_interrupts
+from gatewise.training.objective import Objective
+from gatewise.training.optimiser import Optimiser, WeightAverage
 
 # Training has converged after this many epochs and this many steps without such a gain.
 _PATIENCE_EPOCHS = 3

@@ -17,11 +17,10 @@ from gatewise.data.series.series import MAX_STEPS, Series, continued
 from gatewise.data.table.cells import as_text
 from gatewise.data.table.table import Table, concatenated
 from gatewise.errors import InputError
-from gatewise.tasks.devices import seeded
 from gatewise.tasks.estimator import Estimator
-from gatewise.tasks.forecast_network import ForecastNetwork
-from gatewise.tasks.forecast_schema import check_counts, check_schema, describe
-from gatewise.tasks.forecast_scores import (
+from gatewise.tasks.forecast.network import ForecastNetwork
+from gatewise.tasks.forecast.schema import check_counts, check_schema, describe
+from gatewise.tasks.forecast.scores import (
     MOST_WIDENING,
     QUANTILES,
     forecast_scores,
@@ -30,10 +29,11 @@ from gatewise.tasks.forecast_scores import (
     scores_beside_baselines,
     widening_needed,
 )
-from gatewise.tasks.forecast_tables import forecast_tables, summarised
-from gatewise.tasks.forecast_windows import Windows
-from gatewise.tasks.objective import Objective, in_batches
+from gatewise.tasks.forecast.tables import forecast_tables, summarised
+from gatewise.tasks.forecast.windows import Windows
 from gatewise.tasks.settings import ForecasterSettings
+from gatewise.training.devices import seeded
+from gatewise.training.objective import Objective, in_batches
 
 log = logging.getLogger("gatewise")
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gatewise.tasks.signal_network import MAX_SCALED
+from gatewise.tasks.signal.network import MAX_SCALED
 
 
 class StudentT:

@@ -18,9 +18,7 @@ from gatewise.data.text.corpus import encode_corpus, read_corpus
 from gatewise.data.text.texts import read_texts
 from gatewise.data.text.tokens import END, UNKNOWN, UNKNOWN_WORD, Vocabulary, learn_vocabulary, vocabulary_of
 from gatewise.runtime.model import Model
-from gatewise.tasks.cross_entropy import summed_cross_entropy, token_losses
 from gatewise.tasks.estimator import Estimator
-from gatewise.tasks.generation import Writer, likeliest_words, prompt_tokens
 from gatewise.tasks.layers import (
     apply_linear,
     as_hx,
@@ -30,8 +28,10 @@ from gatewise.tasks.layers import (
     locked_dropout,
     recurrent,
 )
-from gatewise.tasks.objective import Loss, Network, Objective, Plan
+from gatewise.tasks.lm.cross_entropy import summed_cross_entropy, token_losses
+from gatewise.tasks.lm.generation import Writer, likeliest_words, prompt_tokens
 from gatewise.tasks.settings import LanguageModelSettings
+from gatewise.training.objective import Loss, Network, Objective, Plan
 
 log = logging.getLogger("gatewise")
 

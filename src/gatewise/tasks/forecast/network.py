@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gatewise.data.series.frequency import calendar_size
-from gatewise.tasks.distributions import NegativeBinomial, StudentT
-from gatewise.tasks.forecast_windows import ForecastBatch
+from gatewise.tasks.forecast.distributions import NegativeBinomial, StudentT
+from gatewise.tasks.forecast.windows import ForecastBatch
 from gatewise.tasks.layers import as_hx, as_states, locked_dropout, recurrent
-from gatewise.tasks.objective import Loss, Network
-from gatewise.tasks.signal_network import MAX_SCALED, Scaling
+from gatewise.tasks.signal.network import MAX_SCALED, Scaling
+from gatewise.training.objective import Loss, Network
 
 _CATEGORY_SIZE = 8
 _SUMMARY_SIZE = 16

@@ -23,15 +23,15 @@ from gatewise.data.text.lexicon import Lexicon
 from gatewise.data.text.texts import ColumnNames, read_labelled_texts, read_texts
 from gatewise.data.text.words import split_words
 from gatewise.errors import InputError
-from gatewise.tasks import signal_network
+from gatewise.tasks.classify.text_network import TextExamples, TextNetwork
 from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.estimator import Estimator
-from gatewise.tasks.objective import Loss, Objective, Plan, in_batches
 from gatewise.tasks.scores import classification_scores
 from gatewise.tasks.settings import ClassifierSettings
-from gatewise.tasks.signal_network import SignalClassifier, SignalExamples
-from gatewise.tasks.text_network import TextExamples, TextNetwork
+from gatewise.tasks.signal import network as signal_network
+from gatewise.tasks.signal.network import SignalClassifier, SignalExamples
 from gatewise.tasks.word_vectors import described_vectors
+from gatewise.training.objective import Loss, Objective, Plan, in_batches
 
 log = logging.getLogger("gatewise")
 

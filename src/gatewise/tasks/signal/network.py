@@ -12,7 +12,7 @@ from torch.nn import functional
 from gatewise.data.ragged import Ragged
 from gatewise.data.signal.audio import check_model_rate
 from gatewise.tasks.layers import dropout, locked_dropout, maximum_over_time, recurrent, within
-from gatewise.tasks.objective import Loss, Network, epochs_for
+from gatewise.training.objective import Loss, Network, epochs_for
 
 # A typical sequence is stacked into at most this many steps: fewer steps learn faster and cost less.
 _USUAL_STEPS = 50

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gatewise.data.series.series import Series
-from gatewise.tasks.signal_network import MAX_SCALED
+from gatewise.tasks.signal.network import MAX_SCALED
 
 
 class ForecastBatch(NamedTuple):

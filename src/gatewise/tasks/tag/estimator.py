@@ -24,13 +24,13 @@ from gatewise.data.text.tokens import Vocabulary, learn_vocabulary
 from gatewise.data.text.words import normalised
 from gatewise.errors import InputError
 from gatewise.outputs import StrPath
-from gatewise.tasks import spans
 from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.layers import dropout, recurrent, within
-from gatewise.tasks.objective import Loss, Network, Objective, Plan, epochs_for, in_batches
 from gatewise.tasks.settings import TaggerSettings
+from gatewise.tasks.tag import spans
 from gatewise.tasks.word_vectors import WordVectors, described_vectors
+from gatewise.training.objective import Loss, Network, Objective, Plan, epochs_for, in_batches
 
 log = logging.getLogger("gatewise")
 

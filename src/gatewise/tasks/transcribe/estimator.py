@@ -25,11 +25,11 @@ from gatewise.errors import InputError
 from gatewise.runtime.model import Model, UnsupportedError
 from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.layers import dropout
-from gatewise.tasks.objective import Loss, Network, Objective, Plan, epochs_for, in_batches
 from gatewise.tasks.scores import error_rate
 from gatewise.tasks.settings import TranscriberSettings
-from gatewise.tasks.signal_network import FEWEST_HELD_OUT, MAX_SCALED, SOUND_STRIDE, SignalEncoder
-from gatewise.tasks.transcription import Listener, collapsed
+from gatewise.tasks.signal.network import FEWEST_HELD_OUT, MAX_SCALED, SOUND_STRIDE, SignalEncoder
+from gatewise.tasks.transcribe.listener import Listener, collapsed
+from gatewise.training.objective import Loss, Network, Objective, Plan, epochs_for, in_batches
 
 log = logging.getLogger("gatewise")
 

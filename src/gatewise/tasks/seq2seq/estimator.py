@@ -19,12 +19,12 @@ from gatewise.data.table.table import Table
 from gatewise.data.text.pairs import Pairs, read_pairs, suited_unit
 from gatewise.data.text.tokens import END, UNKNOWN, Vocabulary, learn_vocabulary, split_tokens, vocabulary_of
 from gatewise.errors import InputError
-from gatewise.tasks.attention import AttentionNetwork, PairBatch, beam_search
 from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.estimator import Estimator
-from gatewise.tasks.objective import Objective, Plan, epochs_for, in_batches, mean_loss
 from gatewise.tasks.scores import error_rate
+from gatewise.tasks.seq2seq.network import AttentionNetwork, PairBatch, beam_search
 from gatewise.tasks.settings import Seq2SeqSettings
+from gatewise.training.objective import Objective, Plan, epochs_for, in_batches, mean_loss
 
 log = logging.getLogger("gatewise")
 

@@ -9,7 +9,7 @@ from gatewise.data.series.absences import series_closures
 from gatewise.data.series.series import Series
 from gatewise.data.table.cells import column_of
 from gatewise.data.table.table import Table, distinct_names
-from gatewise.tasks.forecast_scores import MEDIAN, QUANTILES
+from gatewise.tasks.forecast.scores import MEDIAN, QUANTILES
 
 _BATCHES_IN_A_TABLE = 32
 

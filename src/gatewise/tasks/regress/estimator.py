@@ -19,14 +19,14 @@ from gatewise.data.table.offsets import large_offset, short_numbers
 from gatewise.data.table.table import Table
 from gatewise.errors import InputError
 from gatewise.runtime.model import Model, UnsupportedError
-from gatewise.tasks import signal_network
 from gatewise.tasks.estimator import Estimator
 from gatewise.tasks.layers import locked_dropout, recurrent, within
-from gatewise.tasks.objective import MAX_BATCH_STEPS, Loss, Network, Objective, epochs_for, in_batches
+from gatewise.tasks.regress.step_examples import StepExamples, split_steps
 from gatewise.tasks.scores import regression_scores
 from gatewise.tasks.settings import RegressorSettings
-from gatewise.tasks.signal_network import PoolingNetwork, Scaling, SignalBatch, SignalExamples
-from gatewise.tasks.step_examples import StepExamples, split_steps
+from gatewise.tasks.signal import network as signal_network
+from gatewise.tasks.signal.network import PoolingNetwork, Scaling, SignalBatch, SignalExamples
+from gatewise.training.objective import MAX_BATCH_STEPS, Loss, Network, Objective, epochs_for, in_batches
 
 log = logging.getLogger("gatewise")
 

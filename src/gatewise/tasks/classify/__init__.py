@@ -1,0 +1,1 @@
+"""Classification of texts, sensor readings and sounds."""

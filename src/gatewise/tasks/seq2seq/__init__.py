@@ -1,0 +1,5 @@
+"""Sequence-to-sequence learning with attention."""
+
+from gatewise import moved
+
+__getattr__ = moved.lookup(__name__)

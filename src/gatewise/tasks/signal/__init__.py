@@ -1,0 +1,1 @@
+"""What the tasks on sensor readings and sound share."""
