@@ -1,7 +1,9 @@
 """Kernels with every buffer against a page that may not be touched, and NaN wherever garbage may be."""
 
 import ctypes
+import math
 import mmap
+import sys
 from contextlib import ExitStack
 from functools import cache
 from unittest.mock import patch
@@ -19,13 +21,21 @@ from gatewise.nn._execution.cpu import CpuLaunch
 from gatewise.nn._execution.job import Job
 
 
+def _forbid(address, size):
+    if sys.platform == "win32":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+
+
 def fenced_bytes(size, *, at_end=True):
     page = mmap.PAGESIZE
     inner = -(-size // page) * page
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
     memory[:] = 0xFF
     for offset in (0, page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), page, 0) == 0
+        _forbid(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page))
     return memory[page + (inner - size) * at_end :][:size]
 
 
@@ -51,6 +61,13 @@ class _FencedResults(TorchFunctionMode):
 _program = cache(Program)
 
 
+def free_cores(count):
+    """As on a machine where so many cores are free, whatever runs beside the tests."""
+    scheduler = threads._Scheduler(forked=False)
+    scheduler.cores, scheduler.free, scheduler.due = 8, count, math.inf
+    return patch.object(threads, "_scheduler", scheduler)
+
+
 def on_kernels(job, tensors, gradients, config, *, thread_count=1, together=False, at_end=True):
     """Results without saving, results with it, and gradients, on `thread_count` threads however small the
     job."""
@@ -60,13 +77,13 @@ def on_kernels(job, tensors, gradients, config, *, thread_count=1, together=Fals
         (pool, "KEPT_BYTES", 0),
         (pool._scratch, "size", 0),
         (pool, "_aligned", lambda size: fenced_bytes(size, at_end=at_end)),
-        (threads, "cores", lambda: thread_count),
         (partition, "_WORK_PER_THREAD", 1),
         (partition, "_better_together", lambda *_: together),
     ]
     with ExitStack() as stack:
         for change in changes:
             stack.enter_context(patch.object(*change))
+        stack.enter_context(free_cores(thread_count))
         stack.enter_context(_FencedResults(at_end))
         launch = CpuLaunch(job, {4: torch.float32, 8: torch.float64}[config.itemsize], thread_count)
         results, saved = launch.forward(tensors, True)

@@ -1,14 +1,18 @@
 import argparse
 import os
+import shlex
 
 from benchmarks.speed import avx2
 
 parser = argparse.ArgumentParser("python -m benchmarks.speed", description="Prints Markdown tables.")
-parser.add_argument("--only", nargs="+", choices=["layers", "steps", "cells", "limits"], help="default: all")
+parser.add_argument(
+    "--only", nargs="+", choices=["layers", "steps", "cells", "limits", "neighbour"], help="default: all"
+)
 parser.add_argument("--random", type=int, metavar="SEED", help="draw the layers' shapes from this seed")
 parser.add_argument("--layers", nargs="+", default=["LSTM", "GRU", "RNN"], choices=["LSTM", "GRU", "RNN"])
 parser.add_argument("--cells", nargs="+", metavar="NAME", help="default: all")
 parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
+parser.add_argument("--command", metavar="ARGUMENTS", help="a gatewise command to time beside a busy process")
 parser.add_argument("--chart", metavar="PNG", help="draw the layers' ratios")
 
 if __name__ == "__main__":
@@ -18,7 +22,7 @@ if __name__ == "__main__":
     if arguments.avx2:
         avx2.hold()
 
-    from benchmarks.speed import cells, layers, limits, steps
+    from benchmarks.speed import cells, layers, limits, neighbour, steps
     from gatewise.cells import CELLS
 
     shapes = layers.SHAPES if arguments.random is None else layers.random_shapes(arguments.random)
@@ -27,6 +31,7 @@ if __name__ == "__main__":
         "steps": steps.run,
         "cells": lambda: cells.run(arguments.cells or list(CELLS)),
         "limits": limits.run,
+        "neighbour": lambda: neighbour.run(shlex.split(arguments.command or "")),
     }
     for name in arguments.only or parts:
         parts[name]()

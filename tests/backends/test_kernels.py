@@ -1,6 +1,5 @@
 """The kernels against the reference, over layouts, sharings and targets, with fences round every buffer."""
 
-import sys
 from dataclasses import replace
 from functools import cache
 
@@ -23,8 +22,6 @@ from gatewise.graph.passes.lowering import lower
 from gatewise.graph.planning.plan import plan_backward
 from gatewise.graph.planning.saving import choose_saved
 from gatewise.nn._execution.options import step_for
-
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the fences need mprotect")
 
 
 def small_caches(target):

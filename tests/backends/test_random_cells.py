@@ -2,7 +2,6 @@
 
 import os
 import random
-import sys
 
 import pytest
 import torch
@@ -69,7 +68,6 @@ def random_cell(seed):
     return equations
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="the fences need mprotect")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GATEWISE_RANDOM_CELLS", 12))))
 def test_kernels_agree_with_the_reference(seed):
     draw = random.Random(seed)

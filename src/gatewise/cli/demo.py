@@ -52,7 +52,7 @@ def _train_and_reload() -> None:
     rng = np.random.default_rng(0)
     training, test = which_came_first(3000, rng), which_came_first(1000, rng)
     with shown_progress() as progress:
-        model = Classifier(epochs=5, max_time=30).fit(*training, progress=progress)
+        model = Classifier(epochs=5).fit(*training, progress=progress)
     if model.history.stop == "interrupted":
         raise KeyboardInterrupt
     say_outcome(model.history)

@@ -1,15 +1,14 @@
 """What the generator knows about a processor. Only `host` looks at the machine that it runs on."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from gatewise.backends.cpu import system
 from gatewise.graph.strides import is_dynamic
 
 
@@ -139,13 +138,8 @@ def host(limit: str = "") -> Target:
     )
     target = Target.describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
     # Where the system does not say, the usual sizes stand.
-    with suppress(OSError, ValueError):
-        target = replace(target, l1_bytes=_cache_bytes(0), l2_bytes=_cache_bytes(2))
-    return target
-
-
-def _cache_bytes(index: int) -> int:
-    return int(Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text().rstrip("K\n")) << 10
+    sizes = system.cache_bytes()
+    return replace(target, l1_bytes=sizes[0], l2_bytes=sizes[1]) if sizes else target
 
 
 def default_target() -> Target:

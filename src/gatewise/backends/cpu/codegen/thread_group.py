@@ -88,6 +88,9 @@ def spinning(code: FunctionBuilder, address: Pointer, goes_on: Callable[[Value],
     with code.while_(lambda: goes_on(code.wrap(code.builder.load_atomic(address.ir, "acquire", 8, typ=I64)))):
         if code.config.target.is_x86:
             code.call("llvm.x86.sse2.pause", VOID)
+        elif code.config.target.is_arm64:
+            # Most Arm cores ignore `yield`. A barrier for instructions takes about as long as `pause`.
+            code.call("llvm.aarch64.isb", VOID, code.wrap(I32(15)))
         spins.set(spins.get() + 1)
         yield spins.get()
 

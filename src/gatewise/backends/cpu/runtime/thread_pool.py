@@ -1,6 +1,7 @@
 """Code for a pool of native threads, for processes without torch. It has the interface of torch's own.
 
-A pool is a line of words that says whether it is in use, and then a line for each thread.
+A pool is a line of words that says whether it is in use and how many threads to use, and then a line for each
+thread.
 """
 
 from enum import IntEnum, auto
@@ -40,8 +41,8 @@ def _emit_serve(module: ir.Module, config: KernelConfig) -> None:
             )
             with code.if_(code.wrap(code.builder.extract_value(swapped, 1))):
                 code.call("PyThread_acquire_lock", I32, slot.address(Slot.LOCK), code.wrap(I32(1)))
-        member = slot.word(Slot.MEMBER)
-        code.call_address(slot.word(Slot.FUNCTION), VOID, member, member + 1, slot.address(Slot.ARGUMENTS))
+        members = slot.word(Slot.FIRST), slot.word(Slot.STOP)
+        code.call_address(slot.word(Slot.FUNCTION), VOID, *members, slot.address(Slot.ARGUMENTS))
         _exchange(slot, _State.IDLE.value)
     code.finish()
 
@@ -57,16 +58,21 @@ def _emit_parallel_for(module: ir.Module, config: KernelConfig) -> None:
         if is_taken:
             code.call_address(function, VOID, 0, stop, arguments)
             continue
-        with code.loop(1, stop) as member:
-            slot = pool.words(member * LINE_WORDS)
+        threads = pool.word(Slot.THREADS).at_most(stop)
+        each = (stop + threads - 1) // threads
+        threads = (stop + each - 1) // each
+        with code.loop(1, threads) as thread:
+            slot = pool.words(thread * LINE_WORDS)
+            slot.words(Slot.FIRST).store(thread * each)
+            slot.words(Slot.STOP).store(((thread + 1) * each).at_most(stop))
             slot.words(Slot.FUNCTION).store(function)
             slot.words(Slot.ARGUMENTS).store(arguments.as_integer())
             with code.if_(_exchange(slot, _State.WORKING.value).equals(_State.ASLEEP)):
                 code.call("PyThread_release_lock", VOID, slot.address(Slot.LOCK))
-        code.call_address(function, VOID, 0, 1, arguments)
-        with code.loop(1, stop) as member:
+        code.call_address(function, VOID, 0, each, arguments)
+        with code.loop(1, threads) as thread:
             is_working = spinning(
-                code, pool.words(member * LINE_WORDS), lambda state: state.equals(_State.WORKING)
+                code, pool.words(thread * LINE_WORDS), lambda state: state.equals(_State.WORKING)
             )
             with is_working as spins, code.if_(spins > SPINS):
                 code.call("yield_thread", I32)

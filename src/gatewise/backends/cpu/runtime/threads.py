@@ -1,35 +1,46 @@
 """The threads that kernels run on: torch's pool where torch is loaded, and else a pool of our own.
 
 A second spinning pool would fight torch's for the cores. A kernel is `run(first, stop, arguments)`, and a
-pool is a function that calls it on ranges of members at the same time, as `torch_parallel_for` does.
+pool is a function that calls it on ranges of members at the same time, as `torch_parallel_for` does. The
+members of a call follow from its sizes and the thread setting; the threads that run them, from the free
+cores.
 """
 
 import ctypes
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from enum import IntEnum, auto
 from functools import cache
-from pathlib import Path
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from gatewise.backends.cpu.runtime import jit
+from gatewise.backends.cpu import system
+from gatewise.backends.cpu.runtime import jit, openmp
+from gatewise.backends.cpu.runtime.load import WINDOW_SECONDS, LoadMeter
 from gatewise.backends.cpu.target import KernelConfig, host
 
 if TYPE_CHECKING:
     from llvmlite import ir
 
+if sys.platform == "linux":
+    from gatewise.backends.cpu.system.linux import on_all_cpus
+else:
+    on_all_cpus = nullcontext
+
 MAX_THREADS, LINE_WORDS = 256, 16
+# A few members cost little on fewer cores, so small settings give the same bits under any affinity or quota.
+_MEMBERS_ANYWHERE = 4
 _INT, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
 Kernel = ctypes.CFUNCTYPE(None, _INT, _INT, _ADDRESS)
-_ParallelFor = ctypes.CFUNCTYPE(ctypes.c_int32, _INT, _INT, _INT, _ADDRESS, _ADDRESS)
 
 
 class Slot(IntEnum):
-    """The words of one thread in our own pool."""
+    """The words of one thread in our own pool. The first line has only STATE and THREADS, for the whole."""
 
     STATE = 0
-    MEMBER, LOCK, FUNCTION, ARGUMENTS = auto(), auto(), auto(), auto()
+    FIRST, STOP, LOCK, FUNCTION, ARGUMENTS, THREADS = auto(), auto(), auto(), auto(), auto(), auto()
 
 
 def address_of(function: Any) -> int:
@@ -53,11 +64,6 @@ def symbols() -> dict[str, int]:
     return {"yield_thread": address_of(ctypes.CDLL(None).sched_yield)}
 
 
-@cache
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class _OwnPool:
     def __init__(self) -> None:
         target, words = host(), MAX_THREADS * LINE_WORDS
@@ -75,28 +81,71 @@ class _OwnPool:
         self.library = jit.link(jit.cached_object(target, "pool", generate), exports, symbols() | locks)
         keep_for_ever(self.library)
         self.words = (_INT * words).from_address(ctypes.CFUNCTYPE(_ADDRESS)(self.library["pool_address"])())
-        self.parallel_for, self.size = _ParallelFor(self.library["parallel_for"]), 1
+        self.parallel_for, self.size = openmp.ParallelFor(self.library["parallel_for"]), 1
 
-    def grow(self, size: int) -> None:
-        for member in range(self.size, size):
-            # A lock that is held from the start serves as a semaphore.
-            lock, at = python_function("PyThread_allocate_lock", _ADDRESS)(), member * LINE_WORDS
-            python_function("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(lock, 0)
-            self.words[at + Slot.MEMBER], self.words[at + Slot.LOCK] = member, lock
-            start = python_function("PyThread_start_new_thread", ctypes.c_long, _ADDRESS, _ADDRESS)
-            if start(self.library["serve"], ctypes.addressof(self.words) + 8 * at) == -1:
-                raise RuntimeError("cannot start another thread")
-            self.size = member + 1
+    def _start_thread(self) -> bool:
+        # A lock that is held from the start serves as a semaphore.
+        lock, at = python_function("PyThread_allocate_lock", _ADDRESS)(), self.size * LINE_WORDS
+        python_function("PyThread_acquire_lock", ctypes.c_int, _ADDRESS, ctypes.c_int)(lock, 0)
+        self.words[at + Slot.LOCK] = lock
+        start = python_function("PyThread_start_new_thread", ctypes.c_long, _ADDRESS, _ADDRESS)
+        with on_all_cpus():
+            return start(self.library["serve"], ctypes.addressof(self.words) + 8 * at) != -1
+
+    def prepare(self, members: int, cores: int) -> None:
+        """Calls use at most `cores` threads from now on. Where the system refuses more, they use fewer."""
+        while self.size < min(members, cores, MAX_THREADS) and self._start_thread():
+            self.size += 1
+        self.words[Slot.THREADS] = min(self.size, cores)
 
 
 _own_pool = cache(_OwnPool)
-_forked = False
+
+
+class _Scheduler:
+    """Chooses the pool for a call, by the machine's state as it was a moment ago."""
+
+    def __init__(self, *, forked: bool) -> None:
+        self._forked, self._meter, self._policy = forked, LoadMeter(), openmp.WaitPolicy()
+        self.cores = self.free = system.usable_cores()
+        self.due = 0.0
+        # For a number of members and torch's threads: the pool, or None, and its address.
+        self._pools: dict[tuple[int, int], tuple[Any, int]] = {}
+
+    def look(self) -> None:
+        self.due, self.cores = monotonic() + WINDOW_SECONDS, system.usable_cores()
+        if (free := min(self.cores, self._meter.free_cores())) != self.free:
+            self.free, self._pools = free, {}
+        if not self._forked:
+            self._policy.set(passive=openmp.torch_threads() > free)
+
+    def pool(self, members: int) -> tuple[Any, int]:
+        if monotonic() >= self.due:
+            self.look()
+        pools, key = self._pools, (members, openmp.torch_threads())
+        if key not in pools:
+            pool = self._choose(*key)
+            pools[key] = pool, address_of(pool)
+        return pools[key]
+
+    def _choose(self, members: int, torch_threads: int) -> Any:
+        if self.free == 1:
+            return None
+        # Each use of torch's pool waits for all of its threads.
+        if min(members, self.free) <= torch_threads <= self.free and not self._forked and openmp.torch_pool():
+            return openmp.torch_pool()
+        with jit.lock:
+            _own_pool().prepare(members, self.free)
+            return _own_pool().parallel_for
+
+
+_scheduler = _Scheduler(forked=False)
 
 
 def _after_fork() -> None:
     """No pool survives a fork, and OpenMP's cannot be started again."""
-    global _forked
-    _forked = True
+    global _scheduler
+    _scheduler = _Scheduler(forked=True)
     _own_pool.cache_clear()
 
 
@@ -104,43 +153,32 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-@cache
-def _torch_pool() -> Any:
-    """Only OpenMP promises that all ranges run at the same time, which a barrier needs."""
-    torch = sys.modules["torch"]
-    found = sorted(Path(torch.__file__ or "").with_name("lib").glob("*torch_cpu.[sd]*"))
-    try:
-        return (
-            _ParallelFor(("torch_parallel_for", ctypes.CDLL(str(found[0]))))
-            if torch.backends.openmp.is_available()
-            else None
-        )
-    except (IndexError, OSError, AttributeError):
-        return None
+def cores() -> int:
+    """The most members that a call should have, whatever the thread setting."""
+    return max(_scheduler.cores, _MEMBERS_ANYWHERE)
 
 
-def pool_for(members: int) -> Any:
-    torch = sys.modules.get("torch")
-    if torch and not _forked and torch.get_num_threads() >= members and (pool := _torch_pool()):
-        return pool
-    with jit.lock:
-        _own_pool().grow(members)
-    return _own_pool().parallel_for
+def follow_load() -> None:
+    """Call often in a loop of torch's operations: their threads then stop spinning while cores are short."""
+    if monotonic() >= _scheduler.due:
+        _scheduler.look()
 
 
 def run_on(members: int, kernel: Any, arguments: int) -> None:
     """Call a `Kernel` for all its members, with the GIL released."""
     if members == 1:
-        kernel(0, 1, arguments)
-    else:
-        pool_for(members)(0, members, 1, kernel, arguments)
+        follow_load()
+    elif pool := _scheduler.pool(members)[0]:
+        pool(0, members, 1, kernel, arguments)
+        return
+    kernel(0, members, arguments)
 
 
 def shared(function: Callable[..., Any], members: int, use_pool: Callable[[int], None]) -> Callable[..., Any]:
     """`function`, before each call of which `use_pool` is told the address of the pool, or 0 for none."""
 
     def call(*arguments: Any) -> Any:
-        use_pool(address_of(pool_for(members)) if members <= cores() else 0)
+        use_pool(_scheduler.pool(members)[1])
         return function(*arguments)
 
     return call
