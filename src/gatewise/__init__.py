@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gatewise.nn.accelerate import accelerate as accelerate
     from gatewise.nn.accelerate import to_torch as to_torch
     from gatewise.nn.gradient_flow import gradient_flow as gradient_flow
+    from gatewise.nn.scan import scan as scan
     from gatewise.nn.truncated import truncated as truncated
     from gatewise.report.inspection import inspect as inspect
     from gatewise.report.lab import lab as lab
@@ -56,6 +57,7 @@ _HOMES = {
     "lab": "report.lab",
     "load": "api.sources",
     "save": "api.sources",
+    "scan": "nn.scan",
     "to_torch": "nn.accelerate",
     "truncated": "nn.truncated",
 }

@@ -33,6 +33,7 @@ PATHS = {
     "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
     "without_transforms": "torch._C:_DisableFuncTorch",
     "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "without_functions": "torch._C:DisableTorchFunction",
     "decompositions": "torch._decomp:decomposition_table",
     "script_members": "torch._C:_jit_debug_module_iterators",
 }
@@ -162,6 +163,11 @@ def plain_operators() -> Iterator[None]:
         yield
 
 
+def plain_functions() -> Any:
+    """A context in which no `__torch_function__` runs."""
+    return (private.without_functions or ExitStack)()
+
+
 def decomposition(operator: Any) -> Callable[..., Any] | None:
     """`operator` in terms of others, as torch's compiler has it."""
     return getattr(operator, "impl_aten", None) or (private.decompositions or {}).get(operator)
@@ -228,3 +234,17 @@ def scan_operator() -> Callable[..., Any]:
 def version_of(tensor: Tensor) -> int:
     """A count that every update in place raises; without it, only changes of value are seen."""
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def hint_of(size: Any) -> int:
+    """The value that a symbolic size has in this call, if possible without making the compiler rely on it."""
+    hint = getattr(getattr(size, "node", None), "hint", None)
+    return int(size if hint is None else hint)
+
+
+def graph_wrapper() -> Callable[..., Any] | None:
+    """Has `torch.compile` trace a function into a graph, and call a wrapper on that.
+
+    Without it, graphs break.
+    """
+    return _find("torch._higher_order_ops.wrap:dynamo_bypassing_wrapper")

@@ -11,12 +11,12 @@ from gatewise.backends.batch import Batch
 class Tokens:
     """Tokens are numbered step by step: step t of the r-th longest row is `starts[t] + r`."""
 
-    def __init__(self, batch: Batch, directions: int, device: torch.device) -> None:
+    def __init__(self, batch: Batch, reverse: tuple[bool, ...], device: torch.device) -> None:
         self.rows, self.count, self.slots, self.directions = (
             batch.rows,
             batch.tokens,
             batch.slots,
-            directions,
+            len(reverse),
         )
         sizes, lengths, order = (np.asarray(table) for table in (batch.sizes, batch.lengths, batch.order))
         starts = sizes.cumsum() - sizes
@@ -28,7 +28,7 @@ class Tokens:
             lengths,
             starts,
             np.where(step + 1 < lengths[row], starts[step + 1], self.count) + row,
-            np.stack([batch.positions(reverse=bool(side)) for side in range(directions)], 1).ravel(),
+            np.stack([batch.positions(reverse=side) for side in reverse], 1).ravel(),
             order[row],
             unsorted,
             (np.where(lengths > 0, 0, self.count) + rows)[unsorted],
@@ -46,11 +46,12 @@ class Tokens:
 
 
 @lru_cache(maxsize=8)
-def _cached(batch: Batch, directions: int, device: torch.device, stream: object) -> Tokens:
-    return Tokens(batch, directions, device)
+def _cached(batch: Batch, reverse: tuple[bool, ...], device: torch.device, stream: object) -> Tokens:
+    return Tokens(batch, reverse, device)
 
 
-def tokens_of(batch: Batch, directions: int, device: torch.device) -> Tokens:
+def tokens_of(batch: Batch, reverse: tuple[bool, ...], device: torch.device) -> Tokens:
+    """`reverse` has a flag for each direction."""
     # torch hands freed memory out again without waiting for streams other than the one that took it.
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-    return _cached(batch, directions, device, stream)
+    return _cached(batch, reverse, device, stream)

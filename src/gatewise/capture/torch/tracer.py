@@ -45,7 +45,7 @@ class TracingError(ValueError):
 
 
 class _Active(threading.local):
-    tracer: "Tracer | None" = None
+    is_tracing = False
     is_capturing = False
 
 
@@ -54,7 +54,7 @@ _active = _Active()
 
 def is_tracing() -> bool:
     """Whether a layer should show itself as one operator."""
-    return _active.tracer is not None
+    return _active.is_tracing
 
 
 def is_capturing() -> bool:
@@ -69,6 +69,15 @@ def without_kernels() -> Iterator[None]:
         yield
     finally:
         _active.is_capturing = before
+
+
+@contextmanager
+def showing_operators(is_on: bool = True) -> Iterator[None]:
+    before, _active.is_tracing = _active.is_tracing, is_on
+    try:
+        yield
+    finally:
+        _active.is_tracing = before
 
 
 def kind_of(tensor: Tensor) -> Kind:
@@ -111,15 +120,15 @@ class Tracer(DispatchMode):
         self._detached: dict[int, list[int]] = {}
         self.draws: dict[str, Draw] = {}
         self._decomposing: list[Any] = []
-        self._outer: list[Tracer | None] = []
+        self._outer: list[bool] = []
 
     def __enter__(self) -> "Tracer":
-        self._outer.append(_active.tracer)
-        _active.tracer = self
+        self._outer.append(_active.is_tracing)
+        _active.is_tracing = True
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        _active.tracer = self._outer.pop()
+        _active.is_tracing = self._outer.pop()
         super().__exit__(*error)
 
     def constant(self, tensor: Tensor) -> Node:
@@ -212,21 +221,21 @@ class Tracer(DispatchMode):
         if not size or strided.permuted(order).is_reshape_of(size):
             self._nodes[id(storage)] = storage, views.permute(node, order)
             return
-        flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
-        old = self._nodes[id(storage)][1] if id(storage) in self._nodes else self.constant(flat)
-        if (
-            id(storage) not in self._nodes
-            and (whole := tensor._base) is not None
-            and whole.is_contiguous()
-            and whole.numel() == flat.numel()
-        ):
-            old = self.constant(whole)
+        old = self._storage_node(tensor)
 
         def overwrite(before: np.ndarray, new: np.ndarray) -> list[np.ndarray]:
             before.reshape(-1)[strided.positions()] = new
             return [before]
 
         self._nodes[id(storage)] = storage, rearranged(overwrite, [old, node])[0]
+
+    def _storage_node(self, tensor: Tensor) -> Node:
+        storage, whole = tensor.untyped_storage(), tensor._base
+        if id(storage) in self._nodes:
+            return self._nodes[id(storage)][1]
+        if whole is None or not whole.is_contiguous() or whole.nbytes != storage.nbytes():
+            whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+        return self.constant(whole)
 
     def _detach(self, tensor: Tensor) -> Tensor:
         """A copy, since a storage has only one node."""
@@ -310,12 +319,16 @@ class Tracer(DispatchMode):
         given, named = pytree.tree_map(
             lift, (args, {k: v for k, v in keywords.items() if k not in _IGNORED_KEYWORDS})
         )
-        outer, _active.tracer = _active.tracer, None
-        try:
-            with without_kernels():
-                result = func(*args, **keywords)
-        finally:
-            _active.tracer = outer
+        if (
+            is_mutating(func)
+            and isinstance(args[0], Tensor)
+            and args[0].nbytes < args[0].untyped_storage().nbytes()
+        ):
+            # The rest of a constant has to be read before a part of it is overwritten.
+            storage = args[0].untyped_storage()
+            self._nodes[id(storage)] = storage, self._storage_node(args[0])
+        with showing_operators(False), without_kernels():
+            result = func(*args, **keywords)
         is_complex = any(isinstance(v, Symbol) and v.imaginary for v in pytree.tree_leaves((given, named)))
         rule: Callable[..., Any] | None = complex_rules.rule_for(name) if is_complex else RULES[name]
         try:

@@ -84,11 +84,11 @@ def with_zoneout(step: Step, *, sampled: bool) -> Step:
     return _with_inputs(_with_updates(step, updates), inputs)
 
 
-def with_resets(step: Step, *, given: bool) -> Step:
-    """Where a flag is set, select the initial state or a `given` one, so that a NaN stays behind."""
+def with_resets(step: Step, *, given: Op | None) -> Step:
+    """Where a flag is set, select the initial state or a `given` input, so that a NaN stays behind."""
     flag = leaf(Op.FLAG, "resets.", ())
     starts = [
-        leaf(Op.INPUT, f"reset_state.{state.name}", state.shape) if given else views.constant(initial)
+        leaf(given, f"reset_state.{state.name}", state.shape) if given else views.constant(initial)
         for state, initial in zip(step.states, step.initial, strict=True)
     ]
     chosen = {

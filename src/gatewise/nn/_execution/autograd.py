@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gatewise.backends import reference
 from gatewise.compat import has_storage, is_transformed, plain_apply, untraced
+from gatewise.graph.passes.dynamic_length import with_length
 from gatewise.nn._execution.job import Job
 
 
@@ -49,7 +50,7 @@ class KernelLaunch(ABC):
 
 
 def _on_reference(job: Job, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    step, states = job.step, len(job.step.states)
+    step, states = with_length(job.step, job.length), len(job.step.states)
     given: list[Any] = list(tensors)
     initial = [
         (given[states].new_full(shape, value) if state is None else state).reshape(

@@ -45,9 +45,9 @@ class CpuLaunch(KernelLaunch):
     """A job with at least one token, ready to run on the kernels with a type and a number of threads."""
 
     def __init__(self, job: Job, dtype: torch.dtype, threads: int) -> None:
-        step, batch, directions, _, bfloat16, length, _ = self.job = job
+        step, batch, directions, _, bfloat16, length, reverse = self.job = job
         self.dtype, self.program = dtype, program(step, dtype.itemsize, bfloat16)
-        self.partition = self.program.partition(batch, directions, threads, length)
+        self.partition = self.program.partition(batch, directions, threads, length, reverse)
         self.states, self.leaves = len(step.states), step.inputs + step.parameters
         self.output_shapes = [
             (*batch.shape, directions * at_length(node.size, length)) for node in step.outputs

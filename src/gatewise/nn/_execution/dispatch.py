@@ -10,6 +10,7 @@ from gatewise.backends.reference import fold
 from gatewise.capture.torch.tracer import is_capturing
 from gatewise.compat import has_storage, is_transformed
 from gatewise.extras import naming_extras
+from gatewise.graph.passes.dynamic_length import with_length
 from gatewise.graph.passes.lowering import lower
 from gatewise.nn._execution.autograd import ReferenceLaunch
 from gatewise.nn._execution.cpu import CpuLaunch
@@ -58,7 +59,8 @@ def launch_for(job: Job, tensors: Sequence[Any], backend: str | None = None) -> 
         with naming_extras():
             from gatewise.nn._execution.gpu import TritonLaunch
 
-        launch = _lowered(job, lambda own: TritonLaunch(own, x))
+        fixed = job._replace(step=with_length(job.step, job.length), length=0)
+        launch = _lowered(fixed, lambda own: TritonLaunch(own, x))
         return launch if job.batch.tokens and are_plain(tensors) else ReferenceLaunch(job)
     if backend is None and job.batch.tokens and fits_cpu_kernels(x) and are_plain(tensors):
         return cpu_launch(job, x.dtype, torch.get_num_threads())

@@ -114,7 +114,7 @@ class TritonLaunch(KernelLaunch):
             self._leaf(node, tensors[self.states + index :: len(self.leaves)])
             for index, node in enumerate(self.leaves)
         ]
-        tokens = tokens_of(batch, directions, self.device)
+        tokens = tokens_of(batch, (self.job.reverse, True)[:directions], self.device)
         return Passes(step, tokens, self.precision, leaves, self._states_in(tensors))
 
 

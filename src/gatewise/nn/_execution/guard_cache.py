@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gatewise.capture.torch.tracer import is_tracing
 from gatewise.compat import is_transformed, tensor_guards
 from gatewise.nn._execution.dispatch import are_plain, fits_cpu_kernels
 from gatewise.nn._execution.precision import autocast_type
@@ -33,7 +34,7 @@ def _lie_in_memory(tensors: Sequence[Any]) -> bool:
 def recall(key: Hashable, tensors: Sequence[Any]) -> PreparedCall | None:
     """What `remember` was given for this key and tensors like these."""
     variants = _known.get((key, len(tensors)))
-    if not variants or is_transformed() or not _lie_in_memory(tensors):
+    if not variants or is_tracing() or is_transformed() or not _lie_in_memory(tensors):
         return None
     for guards, prepared in variants:
         if guards(*tensors):
@@ -49,7 +50,11 @@ def remember(
     For the tensor at each index in `loose`, the strides and the listed axes are left to the caller.
     """
     x = tensors[0]
-    if autocast_type(x) or not (fits_cpu_kernels(x) and are_plain(tensors) and _lie_in_memory(tensors)):
+    if (
+        is_tracing()
+        or autocast_type(x)
+        or not (fits_cpu_kernels(x) and are_plain(tensors) and _lie_in_memory(tensors))
+    ):
         return
     sizes: list[Any] = []
     strides: list[Any] = []

@@ -40,8 +40,7 @@ class Options:
     def __post_init__(self) -> None:
         for name in RATES:
             check_probability(name, getattr(self, name))
-        if self.backend not in (None, "reference", "triton"):
-            raise ValueError(f"backend must be None, 'reference' or 'triton', not {self.backend!r}")
+        check_backend(self.backend)
         if self.forget_bias is not None and not math.isfinite(self.forget_bias):
             raise ValueError(f"forget_bias must be a finite number, not {self.forget_bias}")
         if self.chrono is not None and (not self.chrono >= 2 or self.forget_bias is not None):
@@ -96,6 +95,11 @@ class Options:
         return torch.nn.functional.dropout(like.new_ones(batch.rows, node.size), getattr(self, purpose))
 
 
+def check_backend(backend: str | None) -> None:
+    if backend not in (None, "reference", "triton"):
+        raise ValueError(f"backend must be None, 'reference' or 'triton', not {backend!r}")
+
+
 def check_probability(name: str, value: Any) -> None:
     if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name} should be a number in range [0, 1], not {value!r}")
@@ -123,7 +127,7 @@ def step_for(traced: Traced, features: tuple[str, ...]) -> Step:
     if "zoneout" in features or "zoneout_share" in features:
         step = rewrites.with_zoneout(step, sampled="zoneout" in features)
     if "resets" in features:
-        step = rewrites.with_resets(step, given="reset_state" in features)
+        step = rewrites.with_resets(step, given=Op.INPUT if "reset_state" in features else None)
     if "padding" in features:
         step = rewrites.with_padding(step)
     return rewrites.with_probes(step) if "probes" in features else step

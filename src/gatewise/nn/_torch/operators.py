@@ -36,6 +36,11 @@ class Description(NamedTuple):
 
 
 @lru_cache(maxsize=512)
+def _written(description: Description) -> str:
+    return json.dumps(description._asdict(), default=Step.to_data)
+
+
+@lru_cache(maxsize=512)
 def _read(text: str) -> Description:
     settings = json.loads(text)
     return Description(**settings | {"step": stored_graph.from_data(settings["step"])})
@@ -61,8 +66,9 @@ class OperatorLaunch(NamedTuple):
             for state, shape, value in zip(tensors, shapes, step.initial, strict=False)
         ]
         description = Description(step, directions, batch.batch_first, bfloat16, reverse)
-        text = json.dumps(description._asdict(), default=Step.to_data)
-        return torch.ops.gatewise.scan(text, batch.lengths, [*states, *tensors[len(states) :]])
+        return torch.ops.gatewise.scan(
+            _written(description), batch.lengths, [*states, *tensors[len(states) :]]
+        )
 
 
 def _scan(text: str, lengths: Tensor | None, tensors: list[Tensor]) -> list[Tensor]:

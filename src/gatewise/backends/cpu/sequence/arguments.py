@@ -39,6 +39,7 @@ class Header(IntEnum):
     ORDER = auto()  # the `ranked_rows` of a `Batch`
     LENGTHS = auto()  # its `ranked_lengths`
     LENGTH = auto()  # the step's dynamic length
+    REVERSE = auto()  # whether a single direction is the reverse one
     SCRATCH = auto()
     STEP_TABLES = auto()  # scratch: for each member, `WORDS_PER_STEP` for each step and for one more
     SAVED = auto()

@@ -20,6 +20,7 @@ class Chunk:
     ) -> None:
         self.worker, self.code, self.group, self.memory = worker, worker.code, worker.group, worker.memory
         self.states, self.direction = worker.plan.step.states, direction
+        self.is_forward = (direction + header.word(Header.REVERSE)).equals(0)
         entry = header.address(Header.CHUNK_TABLE).words(4 * index)
         self.first, self.rows, self.tokens, saved = (entry.word(field) for field in range(4))
         self.saved = header.address(Header.SAVED) + (direction * header.word(Header.SAVED_FLOATS) + saved)
@@ -33,7 +34,7 @@ class Chunk:
     def _list_positions(self, start: Value, stop: Value) -> None:
         token = self.code.variable(0)
         with self.code.loop(start, stop) as step, self.code.loop(0, self._running(step)) as row:
-            time = self.direction.equals(0).select(step, self.lengths.word(row) - 1 - step)
+            time = self.is_forward.select(step, self.lengths.word(row) - 1 - step)
             self.worker.positions.words(token.get()).store(self.positions.position(time, self.first + row))
             self.worker.rows.words(token.get()).store(self.order.word(row))
             token.set(token.get() + 1)

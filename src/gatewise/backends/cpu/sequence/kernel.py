@@ -100,13 +100,15 @@ class Program:
             length=0,
         )
 
-    def partition(self, batch: Batch, directions: int, most_threads: int, length: int = 0) -> Partition:
+    def partition(
+        self, batch: Batch, directions: int, most_threads: int, length: int = 0, reverse: bool = False
+    ) -> Partition:
         """For a batch with at least one step. Backward must get the partition that forward had."""
         costs = self._costs
         if length:
             costs = Costs._make(at_length(cost, length) for cost in costs)._replace(length=length)
         # Threads that wait for each other must not outnumber the cores.
-        return Partition(batch, directions, min(most_threads, threads.cores()), costs, self.config)
+        return Partition(batch, directions, min(most_threads, threads.cores()), costs, self.config, reverse)
 
     def kernel(self, batch: Batch, kind: Pass, wanted: tuple[bool, ...] = ()) -> Kernel:
         """`wanted` says which of the step's inputs and parameters need a gradient."""

@@ -33,7 +33,13 @@ class Partition:
     """Groups of rows for each direction, cut into chunks; and the header words that describe them."""
 
     def __init__(
-        self, batch: Batch, directions: int, threads: int, costs: Costs, config: KernelConfig
+        self,
+        batch: Batch,
+        directions: int,
+        threads: int,
+        costs: Costs,
+        config: KernelConfig,
+        reverse: bool = False,
     ) -> None:
         lengths, block, rows = batch.ranked_lengths, costs.block, batch.rows
         running = rows if lengths[-1] else lengths.index(0)
@@ -80,6 +86,7 @@ class Partition:
             *batch.strides,
             *addresses,
             costs.length,
+            reverse,
         )
         self.header = _BEFORE_WORDS + array("q", words)
 

@@ -1,0 +1,52 @@
+"""`gatewise.scan`: a recurrence that is written as the body of a plain torch loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from gatewise.nn._execution.scanning import ScanOptions, run_scan
+
+
+def scan(
+    step: Callable[..., tuple[Any, Any]],
+    init: Any,
+    xs: Any,
+    static: Any = None,
+    lengths: Any = None,
+    resets: Tensor | None = None,
+    reverse: bool = False,
+    *,
+    steps: int | None = None,
+    backend: str | None = None,
+) -> tuple[Any, Any]:
+    """Run `carry, y = step(carry, x)` through time as fused kernels, and return the last carry and all `y`.
+
+        def step(h, x):
+            h = torch.tanh(linear(x) + recurrent(h))
+            return h, h
+
+        h, ys = gatewise.scan(step, torch.zeros(batch, 64), xs)
+
+    `step` is batched torch code that treats each row alone. Its weights are the modules and tensors that it
+    closes over. `init`, `xs`, `static` and both results of `step` are tensors, None, or tuples, lists or
+    dicts of them.
+
+    - `init` is (batch, ...), and `xs` (time, batch, ...). Without `xs`, give the number of `steps`.
+    - `static` is (batch, ...) and the same at every step. If it is given, `step` takes it as a third
+      argument.
+    - `lengths` is (batch,). Outputs past a row's end are 0, and its carry is taken there.
+    - `resets` is bool (time, batch): True where a new segment starts, from `init`.
+    - `reverse` runs each row from its end. Outputs stay in the order of `xs`.
+    - `backend` is as for the layers.
+
+    What cannot be fused raises `CellError`, which names the line.
+    """
+    options = ScanOptions(lengths, resets, bool(reverse), steps, backend)
+    if is_dynamo_compiling():
+        # Loading torch's compiler takes a second, which only its users should wait for.
+        from gatewise.nn._torch.compile_scan import scan_in_graph
+
+        return scan_in_graph(step, init, xs, static, options)
+    return run_scan(step, init, xs, static, options)
