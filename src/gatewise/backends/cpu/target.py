@@ -1,6 +1,7 @@
 """What the generator knows about a processor. Only `host` looks at the machine that it runs on."""
 
 import os
+import sys
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cache
@@ -10,6 +11,10 @@ import llvmlite.binding as llvm
 
 from gatewise.backends.cpu import system
 from gatewise.graph.strides import is_dynamic
+
+# LLVM's loader on Windows puts each section wherever there is room. COFF needs them in order, and the usual
+# code model needs them within 2 GiB, so code for this process is ELF with 64-bit addresses.
+_LOADED_ON_WINDOWS = ("-windows-msvc-elf", "-windows-gnu-elf")
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -62,8 +67,9 @@ class Target:
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
+        reloc, model = ("static", "large") if self.triple.endswith(_LOADED_ON_WINDOWS) else ("pic", "default")
         return llvm.Target.from_triple(self.triple).create_target_machine(
-            cpu=self.cpu, features=self.features, opt=2, reloc="pic", codemodel="default"
+            cpu=self.cpu, features=self.features, opt=2, reloc=reloc, codemodel=model
         )
 
 
@@ -136,7 +142,8 @@ def host(limit: str = "") -> Target:
         f"{'+' if present and not name.startswith(dropped) else '-'}{name}"
         for name, present in sorted(llvm.get_host_cpu_features().items())
     )
-    target = Target.describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple = llvm.get_process_triple() + "-elf" * (sys.platform == "win32")
+    target = Target.describe(triple, llvm.get_host_cpu_name(), features)
     # Where the system does not say, the usual sizes stand.
     sizes = system.cache_bytes()
     return replace(target, l1_bytes=sizes[0], l2_bytes=sizes[1]) if sizes else target
