@@ -6,7 +6,10 @@ from benchmarks.speed import avx2
 
 parser = argparse.ArgumentParser("python -m benchmarks.speed", description="Prints Markdown tables.")
 parser.add_argument(
-    "--only", nargs="+", choices=["layers", "steps", "cells", "limits", "neighbour"], help="default: all"
+    "--only",
+    nargs="+",
+    choices=["layers", "steps", "cells", "heads", "limits", "neighbour"],
+    help="default: all",
 )
 parser.add_argument("--random", type=int, metavar="SEED", help="draw the layers' shapes from this seed")
 parser.add_argument("--layers", nargs="+", default=["LSTM", "GRU", "RNN"], choices=["LSTM", "GRU", "RNN"])
@@ -22,7 +25,7 @@ if __name__ == "__main__":
     if arguments.avx2:
         avx2.hold()
 
-    from benchmarks.speed import cells, layers, limits, neighbour, steps
+    from benchmarks.speed import cells, heads, layers, limits, neighbour, steps
     from gatewise.cells import CELLS
 
     shapes = layers.SHAPES if arguments.random is None else layers.random_shapes(arguments.random)
@@ -30,6 +33,7 @@ if __name__ == "__main__":
         "layers": lambda: layers.run(shapes, arguments.layers, arguments.chart),
         "steps": steps.run,
         "cells": lambda: cells.run(arguments.cells or list(CELLS)),
+        "heads": heads.run,
         "limits": limits.run,
         "neighbour": lambda: neighbour.run(shlex.split(arguments.command or "")),
     }
