@@ -124,7 +124,7 @@ def test_two_processes_take_the_steps_of_one(tmp_path):
     ]
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": str(script.parents[1]),
+        "PYTHONPATH": os.pathsep.join([str(script.parents[1]), *sys.path]),
         "OMP_NUM_THREADS": "1",
     }
     run = subprocess.run(

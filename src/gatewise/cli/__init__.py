@@ -6,7 +6,7 @@ import sys
 from gatewise.cli.commands import app
 from gatewise.cli.export import export
 from gatewise.cli.pages import inspect, lab
-from gatewise.cli.terminal import NoticeHandler, say
+from gatewise.cli.terminal import NoticeHandler, say, write_utf8
 from gatewise.errors import InputError
 from gatewise.extras import MissingExtraError, naming_extras
 
@@ -16,13 +16,14 @@ app.command()(lab)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    write_utf8()
     log, handler = logging.getLogger("gatewise"), NoticeHandler()
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
         with naming_extras("tasks"):
-            app(arguments, prog_name="gatewise")
+            app(arguments, prog_name="gatewise", windows_expand_args=False)
     except (InputError, MissingExtraError) as error:
         _fail(str(error))
     except MemoryError:

@@ -4,7 +4,8 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +17,7 @@ from gatewise.cli.options import given, with_overrides, with_settings
 from gatewise.cli.replacing import check_replaces_no_model, check_replaces_only_a_model
 from gatewise.cli.terminal import printable, say
 from gatewise.errors import InputError
-from gatewise.outputs import check_output, write_atomically
+from gatewise.outputs import StrPath, check_output, write_atomically
 from gatewise.tasks.kinds import TASKS, Task, load_estimator
 from gatewise.tasks.settings import OPTIONS
 
@@ -54,15 +55,32 @@ def _add_training(task: Task) -> None:
         **options: Any,
     ) -> None:
         inputs = [data, valid, options.get("vectors"), options["cell"].rpartition(":")[0]]
-        check_output(output, filter(None, inputs))
+        with _training_for(output, filter(None, inputs)):
+            _train(task.estimator_type(**given(options)), data, valid, output, resume)
+
+
+@contextmanager
+def _training_for(output: Path, inputs: Iterable[StrPath]) -> Iterator[None]:
+    """Only the first process of a run writes, so only its folder has to exist."""
+    from gatewise.training.devices import fit_threads_to_quota
+    from gatewise.training.distributed import joined
+    from gatewise.training.earlier_work import locked
+
+    def reserve() -> None:
+        check_output(output, inputs)
         check_replaces_only_a_model(output)
-        _train(task.estimator_type(**given(options)), data, valid, output, resume)
+        locks.enter_context(locked(output))
+
+    fit_threads_to_quota()
+    with ExitStack() as locks:
+        joined().from_first(reserve)
+        yield
 
 
 def _train(model: Any, data: Path, valid: Path | None, output: Path, resume: bool) -> None:
     from gatewise.cli.progress import say_outcome, shown_progress
     from gatewise.training.distributed import is_first
-    from gatewise.training.earlier_work import destination, locked
+    from gatewise.training.earlier_work import destination
     from gatewise.training.interrupts import deferred_interrupts
 
     checkpoint = output.with_name(f"{output.name}.checkpoint")
@@ -70,20 +88,19 @@ def _train(model: Any, data: Path, valid: Path | None, output: Path, resume: boo
         logging.getLogger("gatewise").setLevel(logging.ERROR)
         model.fit(data, valid=valid, checkpoint=checkpoint, resume=resume)
         return
-    with locked(output):
-        with shown_progress() as progress:
-            model.fit(data, valid=valid, progress=progress, checkpoint=checkpoint, resume=resume)
-        with deferred_interrupts():
-            say_outcome(model.history)
-            path, stop = destination(output, model.history), model.history.stop
-            model.save(path)
-        if stop == "diverged" and path != output:
-            raise InputError(f"{output} is left as it was; the best weights of this run are in {path}")
-        say(f"saved {path}" + f"; {output} is left as it was" * (path != output))
-        if stop not in ("interrupted", "max_time"):
-            checkpoint.unlink(missing_ok=True)
-        elif checkpoint.exists():
-            say(f"--resume goes on from {checkpoint}")
+    with shown_progress() as progress:
+        model.fit(data, valid=valid, progress=progress, checkpoint=checkpoint, resume=resume)
+    with deferred_interrupts():
+        say_outcome(model.history)
+        path, stop = destination(output, model.history), model.history.stop
+        model.save(path)
+    if stop == "diverged" and path != output:
+        raise InputError(f"{output} is left as it was; the best weights of this run are in {path}")
+    say(f"saved {path}" + f"; {output} is left as it was" * (path != output))
+    if stop not in ("interrupted", "max_time"):
+        checkpoint.unlink(missing_ok=True)
+    elif checkpoint.exists():
+        say(f"--resume goes on from {checkpoint}")
     if stop == "interrupted":
         raise typer.Exit(_INTERRUPTED_STATUS)
 

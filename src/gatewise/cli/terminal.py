@@ -1,5 +1,6 @@
 """Messages on standard error. Users' text is shown as it is: never as markup or as terminal commands."""
 
+import io
 import logging
 import os
 import re
@@ -27,6 +28,17 @@ class _StandardError:
 console = Console(file=cast(IO[str], _StandardError()))
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def write_utf8() -> None:
+    """Windows gives files and pipes a code page that holds few of the world's scripts.
+
+    Its console has all.
+    """
+    if sys.platform == "win32" and not os.environ.get("PYTHONIOENCODING"):
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def printable(text: str) -> str:

@@ -95,11 +95,10 @@ class Estimator:
             fresh.settings.cell.require_initial_values()
         valid = valid if valid is None or isinstance(valid, tuple) else (valid, None)
         fresh._note_inputs(data, valid and valid[0], getattr(fresh.settings, "vectors", None))
-        if checkpoint is not None:
-            check_output(checkpoint, fresh._inputs)
         device, processes = fresh.settings.device, joined()
         with seeded(fresh.settings.seed, device) as rng, working_on(device), ExitStack() as locks:
             if checkpoint is not None:
+                processes.from_first(lambda: check_output(checkpoint, fresh._inputs))
                 processes.from_first(lambda: locks.enter_context(locked(checkpoint)))
             objective = fresh._objective(data, targets, valid, rng)
             fresh._network = objective.network
@@ -165,7 +164,8 @@ class Estimator:
 
     def save(self, path: StrPath) -> None:
         """Under `torchrun`, only the first process writes."""
-        check_output(path, self._inputs)
+        if is_first():
+            check_output(path, self._inputs)
         weights = {name: weight.numpy(force=True) for name, weight in self.network.state_dict().items()}
         cell = self.settings.cell
         layers = [own for own in self.network.modules() if isinstance(own, Recurrent) and own.cell is cell]

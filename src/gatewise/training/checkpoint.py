@@ -28,15 +28,20 @@ _SECONDS_BETWEEN = 2.0
 _TIME_SHARE = 0.02
 
 
-def fingerprint(value: Any, checksum: int = 0) -> int:
-    """A checksum of the arrays and plain values inside dataclasses and tuples."""
+def fingerprint(value: Any, checksum: int = 0, *, floats: bool = True) -> int:
+    """A checksum of the arrays and plain values inside dataclasses and tuples.
+
+    Without `floats`, only the shapes of those count, since their last bits depend on the processor.
+    """
+    if not floats and isinstance(value, float | np.ndarray) and np.result_type(value).kind == "f":
+        value = np.shape(value)
     if isinstance(value, np.ndarray):
         return zlib.crc32(np.ascontiguousarray(value).data, checksum)
     if is_dataclass(value):
         value = tuple(getattr(value, each.name) for each in fields(value) if each.compare)
     if isinstance(value, tuple):
         for part in value:
-            checksum = fingerprint(part, checksum)
+            checksum = fingerprint(part, checksum, floats=floats)
         return checksum
     return zlib.crc32(json.dumps(value, default=str).encode(), checksum)
 

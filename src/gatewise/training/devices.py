@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import numpy as np
 import torch
 
+from gatewise.backends.cpu.system import usable_cores
 from gatewise.errors import InputError
 
 # Below this many weights, converting to bfloat16 and back costs about what its products save.
@@ -26,6 +27,12 @@ def find_device(name: str) -> torch.device:
     if accelerator is None or accelerator.type != device.type or index >= torch.accelerator.device_count():
         raise InputError(f"torch cannot use the device {name!r} here; use --device cpu")
     return torch.device(device.type, index)
+
+
+def fit_threads_to_quota() -> None:
+    """torch starts a thread for each core of the host, also in a container that may use only a few."""
+    if not os.environ.get("OMP_NUM_THREADS") and usable_cores() < torch.get_num_threads():
+        torch.set_num_threads(usable_cores())
 
 
 def working_on(name: str) -> AbstractContextManager:

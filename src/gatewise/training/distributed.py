@@ -2,7 +2,8 @@
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +13,18 @@ from torch import Tensor, distributed
 from gatewise.errors import InputError
 
 Result = TypeVar("Result")
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    """gloo reports a process that has gone as a failure of its own sockets."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise InputError(
+            "another process of this run has ended or cannot be reached, and its messages may say why; "
+            f"gloo says: {str(error).splitlines()[0]}"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -40,7 +53,8 @@ class Processes:
                 outcome = [function()]
             except InputError as error:
                 outcome = [error]
-        distributed.broadcast_object_list(outcome)
+        with _talking():
+            distributed.broadcast_object_list(outcome)
         if isinstance(outcome[0], InputError):
             raise outcome[0]
         return outcome[0]
@@ -49,20 +63,33 @@ class Processes:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        distributed.all_gather_object(values, value)
+        with _talking():
+            distributed.all_gather_object(values, value)
         return values
+
+    def require_same(self, facts: dict[str, Any]) -> None:
+        """Each host reads files and options of its own. All raise an `InputError` if those differ."""
+        first, *others = self.gathered(facts)
+        for rank, other in enumerate(others, 1):
+            if differing := [name for name in first if other.get(name) != first[name]]:
+                raise InputError(
+                    f"process {rank} has other {', '.join(differing)} than the first; "
+                    "give every host the same options and files"
+                )
 
     def copy_from_first(self, tensors: Sequence[Tensor]) -> None:
         if self.count > 1:
-            for tensor in tensors:
-                distributed.broadcast(tensor, 0)
+            with _talking():
+                for tensor in tensors:
+                    distributed.broadcast(tensor, 0)
 
     def summed(self, tensors: list[Tensor], numbers: list[float]) -> tuple[list[Tensor], list[float]]:
         """Both lists summed over the processes, in one message."""
         if self.count == 1:
             return tensors, numbers
         flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_tensor(numbers)])
-        distributed.all_reduce(flat)
+        with _talking():
+            distributed.all_reduce(flat)
         *parts, totals = flat.split([*(tensor.numel() for tensor in tensors), len(numbers)])
         return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)], totals.tolist()
 
@@ -91,7 +118,7 @@ def joined() -> Processes:
             raise InputError(f"RANK must be less than WORLD_SIZE; {advice}")
         try:
             distributed.init_process_group("gloo")
-        except (ValueError, distributed.DistError) as error:
+        except (ValueError, RuntimeError) as error:
             cause = str(error).splitlines()[0]
             raise InputError(f"cannot join the processes at MASTER_ADDR: {cause}; {advice}") from error
         atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from gatewise.errors import InputError
-from gatewise.training.checkpoint import Checkpoint
+from gatewise.training.checkpoint import Checkpoint, fingerprint
 from gatewise.training.devices import products_in, seed_torch
 from gatewise.training.distributed import Processes
 from gatewise.training.history import Epoch, History, Progress, Stop
@@ -29,6 +29,8 @@ _SMALLEST_GAIN = 1e-3
 # An annealed run often gains late, as its rate falls, so it may idle for this share of its epochs.
 _ANNEALED_PATIENCE = 0.3
 _WARM_UP_SHARE = 0.03
+# Processes that differed in these would take different steps.
+_SHARED_SETTINGS = ("epochs", "batch_size", "learning_rate", "seed")
 
 
 class Trainer:
@@ -45,6 +47,12 @@ class Trainer:
         self._settings, self._checkpoint = settings, checkpoint
         self._progress = progress or Progress()
         self._processes = Processes.current()
+        if self._processes.count > 1:
+            self._processes.require_same(
+                {name: getattr(settings, name) for name in _SHARED_SETTINGS}
+                | {"data": fingerprint(objective.training, floats=False)}
+                | {"layer sizes": [weight.shape for weight in self._network.parameters()]}
+            )
         self._processes.copy_from_first([weight.detach() for weight in self._network.parameters()])
         self._optimiser = Optimiser(self._network, self._plan.weight_decay)
         self._average = WeightAverage(self._network, recency=6 if self._plan.anneal else 3)
@@ -56,6 +64,7 @@ class Trainer:
 
         `settings.max_time` counts from `started`, a `time.monotonic()`, so that it can include reading.
         """
+        self._processes.require_same({"--resume": resume})
         if resume and self._checkpoint:
             self._history = self._checkpoint.restore(self._state, self._objective.carried)
         elif self._checkpoint:

@@ -2,12 +2,13 @@
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+from gatewise.outputs import draft_beside
 
 MAX_BYTES = 512 << 20
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -57,8 +58,7 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
 
 def _store(path: Path, content: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
+    with draft_beside(path) as draft:
         draft.write_bytes(content)
         draft.replace(path)
     entries = [(entry.stat(), entry) for entry in path.parent.glob(_ENTRIES)]
