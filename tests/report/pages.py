@@ -1,5 +1,7 @@
 """Questions to ask of a page in the browser."""
 
+from itertools import pairwise
+
 
 def left_edges(tab, selector):
     return tab.eval_on_selector_all(selector, "nodes => nodes.map(node => node.getBoundingClientRect().x)")
@@ -16,3 +18,23 @@ def tick_places(tab, chart):
 
 def fits_the_screen(tab):
     return tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def boxes(tab, selector):
+    return tab.eval_on_selector_all(
+        selector, "nodes => nodes.map(node => node.getBoundingClientRect().toJSON())"
+    )
+
+
+def overlap(found):
+    """Whether any two of these boxes, which stand in a line, print into each other."""
+    ordered = sorted(found, key=lambda box: box["left"])
+    return any(first["right"] > second["left"] + 0.5 for first, second in pairwise(ordered))
+
+
+def has_focus(locator):
+    return locator.evaluate("node => node === document.activeElement")
+
+
+def advice(page):
+    return " ".join(finding["advice"] for finding in page.data["findings"]).strip()

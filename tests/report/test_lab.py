@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from cli.running import status_of
-from report.pages import fits_the_screen, left_edges, tick_places
+from report.pages import boxes, fits_the_screen, has_focus, left_edges, overlap, tick_places
 
 import gatewise
 from gatewise.report.lab.gradients import SCALES, lab_input, scaled_layer
@@ -76,6 +76,17 @@ def test_slider_diagram_and_steps_in_the_browser(lab, open_page):
         assert "1.00" in carousel
     tab.click("text=Every path")
     assert "1.00" not in tab.locator(".reading").nth(1).inner_text()
+    assert tab.locator("#gradients .legend span").all_inner_texts() == list(
+        lab.data["words"]["en"]["gradients"]["cells"].values()
+    )
+    for scale in (2, 7, 9, 11):
+        tab.fill("#scale", str(scale))
+        for text, curves in zip(
+            tab.locator(".reading").all_inner_texts(),
+            lab.data["gradients"]["curves"]["every"].values(),
+            strict=True,
+        ):
+            assert text.endswith("arrives") == (0.5 <= curves[scale][-1] < 2)
 
     for cell, letters in (("lstm", "figoch"), ("gru", "rznh")):
         tab.click(f"#cells button[value={cell}]")
@@ -94,10 +105,36 @@ def test_slider_diagram_and_steps_in_the_browser(lab, open_page):
         tab.locator(".sentence button").last.click()
         assert tab.inner_text(".sentence .verb") == verb
         assert tab.is_disabled("#next")
+        _, _, _, memory, revealed = tab.locator(".carrier td").all_inner_texts()
+        told = tab.inner_text("#narration").replace("\u2066", "").replace("\u2069", "")
+        assert f"holds {memory.strip()}." in told
+        assert told.endswith(f"reveals {revealed.strip()}.")
+
+
+def test_focus_and_settings_stay(lab, open_page):
+    tab = open_page(lab.html)
+    tab.fill("#scale", "7")
+    tab.click("text=Every path")
+    tab.click("#cells button[value=gru]")
+    tab.locator("[data-part=update] text").first.click()
+    tab.select_option("#sentence", index=2)
+    words = tab.locator(".sentence button")
+    words.nth(-2).press("Enter")
+    assert has_focus(words.nth(-2))
+    tab.press("#next", "Enter")
+    assert has_focus(words.last)
+
+    english = tab.inner_text("main")
+    tab.press("#language", "Enter")
+    assert has_focus(tab.locator("#language"))
+    assert (tab.input_value("#scale"), tab.input_value("#sentence")) == ("7", "2")
+    assert tab.get_attribute("[data-part=update]", "aria-pressed") == "true"
+    tab.keyboard.press("Enter")
+    assert tab.inner_text("main") == english
 
 
 def test_arabic_reads_right_to_left_with_formulas_left_to_right(lab, open_page):
-    tab = open_page(lab.html, width=390)
+    tab = open_page(lab.html, width=360)
     assert fits_the_screen(tab)
     tab.click("#language")
     assert fits_the_screen(tab)
@@ -109,4 +146,14 @@ def test_arabic_reads_right_to_left_with_formulas_left_to_right(lab, open_page):
     first, second, *_ = left_edges(tab, ".sentence button")
     assert first > second
     words, places = lab.data["agreement"]["ar"]["sentences"][0]["words"], tick_places(tab, "#carrier-chart")
-    assert places[words[0]] > places[words[1]] > places[words[-1]]
+    assert places[words[0]] > places[words[1]] > places[words[2]]
+    tab.select_option("#sentence", index=2)
+    for _ in ("ar", "en"):
+        tab.locator(".sentence button").last.click()
+        labels = boxes(tab, "#carrier-chart .xtick text")
+        assert len(labels) >= 10
+        assert not overlap(labels)
+        assert tab.eval_on_selector_all(
+            ".units th, .units td", "all => all.every(one => one.scrollWidth <= one.clientWidth)"
+        )
+        tab.click("#language")

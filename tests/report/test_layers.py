@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from report.pages import fits_the_screen, left_edges, tick_places
+from report.pages import boxes, fits_the_screen, left_edges, overlap
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import gatewise
@@ -124,7 +124,7 @@ def test_layers_inside_a_model_are_found():
             return self.reader(self.embedding(words))[0]
 
     page = gatewise.inspect(Model(), torch.tensor([[1, 2], [3, 4], [0, 1]]), tokens=["abc", "xyz"])
-    assert page.data["health"][0]["name"] == "reader, layer 0"
+    assert page.data["health"][0]["name"] == "reader"
     assert page.data["examples"][1]["influence"]["tokens"] == ["x", "y", "z"]
 
 
@@ -146,7 +146,31 @@ def test_ten_thousand_steps_stay_under_ten_megabytes(open_page):
     layer, x = nn.LSTM(8, 32), torch.randn(10_000, 20, 8)
     page = gatewise.inspect(layer, x, examples=range(12), tokens=[["كلمة"] * 10_000] * 20)
     assert len(page.html.encode()) < 10_000_000
-    assert open_page(page.html).locator("#example .hm image").count() == 6
+    tab = open_page(page.html)
+    assert tab.locator("#example canvas").count() == 6
+    assert set(tab.locator(".map-labels bdi").all_text_contents()) == {"كلمة…"}
+
+
+@pytest.mark.parametrize("word", ["word", "كلمة"])
+def test_each_word_stands_over_its_column_and_the_gates_names_stay(word, open_page):
+    layer, x, words = nn.LSTM(8, 32), torch.randn(1200, 8), [f"{word}{step}" for step in range(1200)]
+    tab = open_page(gatewise.inspect(layer, x, tokens=words).html, width=360)
+    assert fits_the_screen(tab)
+    assert tab.locator(".map-labels bdi").all_text_contents() == words
+    assert not overlap(boxes(tab, ".map-labels bdi"))
+
+    tab.locator(".map-labels bdi").nth(700).evaluate("word => word.scrollIntoView({inline: 'center'})")
+    (frame,), label, states = boxes(tab, ".maps"), boxes(tab, ".map-labels bdi")[700], boxes(tab, "canvas")[2]
+    assert all(
+        frame["left"] <= name["left"] < name["right"] <= frame["right"] for name in boxes(tab, ".map-name b")
+    )
+    tab.mouse.move(label["x"] + label["width"] / 2, states["top"] + 1)
+    where, value = tab.inner_text(".readout").split(": ")
+    assert where == f"g of unit 0 at step 700, {words[700]}"
+    assert float(value) == pytest.approx(layer.trace(x)[0]["g"][700, 0].item(), abs=0.01)
+
+    tab.click("text=Whole sequence")
+    assert boxes(tab, "canvas")[0]["width"] <= 360
 
 
 def test_a_slice_is_shown_step_by_step():
@@ -168,19 +192,19 @@ def test_markup_stays_text_and_arabic_runs_from_the_right(open_page):
     page = gatewise.inspect(nn.GRU(8, 32, 2, bidirectional=True), torch.randn(6, 2, 8), tokens=tokens)
     tab = open_page(page.html)
     assert tab.locator(".passage span").all_inner_texts() == tokens[0]
-    assert list(tick_places(tab, "#example")) == tokens[0]
-    assert tab.locator("main img, main script, .passage b, .xtick tspan[style]").count() == 0
+    assert tab.locator(".map-labels bdi").all_text_contents() == tokens[0]
+    assert tab.locator("main img, main script, .passage b, .map-labels b").count() == 0
 
     tab.select_option("#choose-example", index=1)
-    edges, places = left_edges(tab, ".passage span"), tick_places(tab, "#example")
-    assert edges == sorted(edges, reverse=True)
-    assert sorted(places, key=places.get, reverse=True) == tokens[1]
+    for edges in (left_edges(tab, ".passage span"), left_edges(tab, ".map-labels bdi")):
+        assert edges == sorted(edges, reverse=True)
 
-    tab.select_option("#choose-layer", label="layer 1, backward")
-    drawn = tab.eval_on_selector("#example .chart", "chart => chart.data[0].z")
-    np.testing.assert_allclose(
-        np.transpose(drawn), decoded(page.data["examples"][1]["directions"][3]["maps"][0])
-    )
+    tab.select_option("#choose-layer", label="layer 2 of 2, backward")
+    greens = tab.eval_on_selector(
+        "canvas", "map => [...map.getContext('2d').getImageData(0, 0, 6, 32).data]"
+    )[1::4]
+    gates = decoded(page.data["examples"][1]["directions"][3]["maps"][0])
+    assert np.corrcoef(greens, gates.T.ravel())[0, 1] < -0.95
     tab.select_option("#choose-health", index=1)
     assert (
         tab.eval_on_selector("#health .chart", "chart => chart.data[0].y")
@@ -194,6 +218,6 @@ def test_a_notebook_shows_the_page_in_a_frame(open_page):
         f"<link rel='icon' href='data:,'><p>{html.escape(repr(page))}</p>{page._repr_html_()}", width=390
     )
     frame = tab.frames[1]
-    frame.wait_for_selector("#example .hm image")
+    frame.wait_for_selector("#example canvas")
     assert frame.locator(".passage span").nth(1).inner_text() == "<b>bold</b>"
     assert fits_the_screen(frame)

@@ -9,9 +9,9 @@ import numpy as np
 
 from gatewise.errors import InputError
 from gatewise.nn.layer import Layer
-from gatewise.report.findings import Finding, layer_findings
+from gatewise.report.findings import Finding, layer_findings, ranked
 from gatewise.report.health import MAX_GRADIENT_STEPS, Health, measure
-from gatewise.report.heat import MAX_COLUMNS, MAX_VALUES, binned, heat_maps, map_count
+from gatewise.report.heat import MAX_COLUMNS, Resolution, binned, heat_maps, map_count, resolution
 from gatewise.report.page import Page, numbers
 from gatewise.report.readings import Reading
 from gatewise.report.text import shortened, shown_tokens
@@ -23,6 +23,7 @@ _CURVE_POINTS = 300
 
 @dataclass(frozen=True)
 class Example:
+    number: int
     title: str
     #: By layer. The first is the one that `influence` is about.
     readings: Mapping[str, Reading]
@@ -60,12 +61,14 @@ def _span(steps: slice | None, length: int) -> range:
 
 
 def _example(
-    example: Example, layers: Mapping[str, Layer], steps: slice | None, allowed: int
+    example: Example, layers: Mapping[str, Layer], steps: slice | None, limit: Resolution
 ) -> dict[str, Any]:
     first = next(iter(example.readings.values()))
     span = _span(steps, len(first))
-    size, cut = -(-len(span) // MAX_COLUMNS), slice(span.start, span.stop)
+    size = 1 if first.tokens and len(span) <= limit.columns else -(-len(span) // MAX_COLUMNS)
+    cut = slice(span.start, span.stop)
     return {
+        "number": example.number,
         "title": shortened(example.title),
         "influence": {
             "moved": shortened(example.moved),
@@ -77,7 +80,7 @@ def _example(
         "directions": [
             direction
             for name, reading in example.readings.items()
-            for direction in heat_maps(name, layers[name], reading, _span(steps, len(reading)), allowed)
+            for direction in heat_maps(name, layers[name], reading, _span(steps, len(reading)), limit)
         ],
     }
 
@@ -116,21 +119,25 @@ def report_page(
     examples: Sequence[Example],
     steps: slice | None,
     findings: Iterable[Finding],
+    remedies: Mapping[str, str],
     task: Mapping[str, Any] | None = None,
     inputs: Sequence[Path] = (),
 ) -> Page:
     """`task` holds a task's `scores`, `pictures` and `training` curves."""
     healths = [health for name, layer in layers.items() for health in measure(name, layer, sample[name])]
-    found = [*findings, *layer_findings(healths, is_task=task is not None)]
-    found.sort(key=lambda finding: ("problem", "note", "fine").index(finding.level))
-    allowed = MAX_VALUES // (len(examples) * sum(map(map_count, layers.values())))
+    found = ranked([*findings, *layer_findings(healths, remedies)])
+    mapped = [(name, reading) for example in examples for name, reading in example.readings.items()]
+    limit = resolution(
+        [(map_count(layers[name]), len(_span(steps, len(reading)))) for name, reading in mapped],
+        has_tokens=any(reading.tokens for _, reading in mapped),
+    )
     first = next(iter(sample.values()))
     data = {
         "title": title,
         "layers": [_described(name, layer) for name, layer in layers.items()],
         "findings": [finding._asdict() for finding in found],
         "task": task,
-        "examples": [_example(example, layers, steps, allowed) for example in examples],
+        "examples": [_example(example, layers, steps, limit) for example in examples],
         "health": [_health(health) for health in healths],
         "sample": {"rows": len(first), "steps": sum(map(len, first)), "gradientSteps": MAX_GRADIENT_STEPS},
     }
@@ -141,6 +148,7 @@ def report_page(
             "report.css",
             "report-pictures.js",
             "report-training.js",
+            "report-maps.js",
             "report-examples.js",
             "report-health.js",
             "report.js",

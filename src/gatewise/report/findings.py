@@ -1,6 +1,6 @@
 """What the measurements say, in plain words, each with something to try."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,14 +11,17 @@ from gatewise.report.readings import Reading
 VANISHED, EXPLODED = 1e-6, 1e3
 
 
+Level = Literal["problem", "note", "fine"]
+
+
 class Finding(NamedTuple):
-    level: Literal["problem", "note", "fine"]
+    level: Level
     text: str
     #: What to try. Backticks mark code.
     advice: str = ""
 
 
-_FOR_LAYERS = {
+FOR_LAYERS = {
     "not finite": "Look for NaN in the input and weights; lower the learning rate and clip gradients.",
     "vanishing": "Try `chrono={length}`, which starts the gates at memories up to that long.",
     "vanishing ungated": 'Try a gated cell: `gatewise.nn.Recurrent("gru", ..., chrono={length})`.',
@@ -27,7 +30,7 @@ _FOR_LAYERS = {
     "saturated": 'Standardise the input and lower the learning rate, or try the cell `"layernorm_lstm"`.',
     "dead": "Lower the learning rate; if they stay dead, a smaller `hidden_size` does the same work.",
 }
-_FOR_TASKS = {
+FOR_POOR_TASKS = {
     "not finite": "Train again with a lower `--learning-rate`.",
     "vanishing": "If the answer depends on such distant steps, try `--cell lstm1997`, which never forgets.",
     "vanishing ungated": "Try a gated cell: `--cell lstm` or `--cell gru`.",
@@ -36,6 +39,18 @@ _FOR_TASKS = {
     "saturated": "Try a lower `--learning-rate`, or `--cell layernorm_lstm`.",
     "dead": "Try a lower `--learning-rate`; if they stay dead, a smaller `--hidden-size` does the same work.",
 }
+#: Networks that score well forget and saturate too, so that alone calls for no change.
+FOR_SOUND_TASKS = {"not finite": FOR_POOR_TASKS["not finite"]}
+
+
+def has_problem(findings: Iterable[Finding]) -> bool:
+    return any(finding.level == "problem" for finding in findings)
+
+
+def ranked(findings: Sequence[Finding]) -> list[Finding]:
+    """The worst first. Beside a problem, nothing is called fine."""
+    levels = ("problem", "note") if has_problem(findings) else ("note", "fine")
+    return [finding for level in levels for finding in findings if finding.level == level]
 
 
 def _largest_gradient(health: Health) -> np.ndarray:
@@ -48,20 +63,14 @@ def _reach(health: Health) -> int:
     return int(alive[-1]) + 1 if len(alive) else 0
 
 
-def layer_findings(healths: Sequence[Health], is_task: bool) -> Iterator[Finding]:
-    """Each kind of trouble is told once, where it is worst."""
+def layer_findings(healths: Sequence[Health], remedies: Mapping[str, str]) -> Iterator[Finding]:
+    """Each kind of trouble is told once, where it is worst. One that has no remedy is a mere note."""
 
-    def finding(
-        level: Literal["problem", "note", "fine"], health: Health, text: str, topic: str = ""
-    ) -> Finding:
-        advice = (
-            (_FOR_TASKS if is_task else _FOR_LAYERS)
-            .get(topic, "")
-            .format(length=max(2, health.typical_length))
-        )
-        return Finding(
-            level, f"In {health.name}, {text}" if len(healths) > 1 else text[0].upper() + text[1:], advice
-        )
+    def finding(level: Level, health: Health, text: str, topic: str) -> Finding:
+        text = f"In {health.name}, {text}" if len(healths) > 1 else text[0].upper() + text[1:]
+        if topic not in remedies:
+            return Finding("note", f"{text} That alone is no fault.")
+        return Finding(level, text, remedies[topic].format(length=max(2, health.typical_length)))
 
     if broken := [health for health in healths if not health.is_finite]:
         yield finding("problem", broken[0], "the state holds NaN or infinite values.", "not finite")
@@ -81,7 +90,7 @@ def layer_findings(healths: Sequence[Health], is_task: bool) -> Iterator[Finding
     if vanishes:
         text = f"the gradient falls below 1e-6 after {reach:,} steps; your sequences are {length:,} long."
         # The tasks' networks read every step's output, so they learn from all of a sequence even so.
-        level: Literal["problem", "note"] = "note" if is_task and shortest.is_gated else "problem"
+        level: Level = "note" if remedies is FOR_POOR_TASKS and shortest.is_gated else "problem"
         yield finding(level, shortest, text, "vanishing" if shortest.is_gated else "vanishing ungated")
     elif growth.max() <= EXPLODED:
         yield Finding(

@@ -48,11 +48,9 @@ def memory_name(layer: Layer) -> str:
 def direction_names(name: str, layer: Layer) -> list[str]:
     """In the order of `layer.trace`."""
     sides = ("forward", "backward") if layer.bidirectional else ("",)
-    return [
-        ", ".join(filter(None, (name, f"layer {number}", side)))
-        for number in range(layer.num_layers)
-        for side in sides
-    ]
+    count = layer.num_layers
+    places = [f"layer {number + 1} of {count}" for number in range(count)] if count > 1 else [""]
+    return [", ".join(filter(None, (name, place, side))) or "the layer" for place in places for side in sides]
 
 
 def gate_names(traced: Traced) -> list[str]:

@@ -1,7 +1,8 @@
 """Heat maps of gates and states: a byte for each value, and few enough of them to keep the page small."""
 
 import base64
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from gatewise.report.text import shown_tokens
 
 #: Over all the maps of a page.
 MAX_VALUES = 2_000_000
-MAX_UNITS, MAX_COLUMNS, _FEWEST_COLUMNS = 64, 1000, 100
+MAX_UNITS, _FEWEST_UNITS = 64, 8
+MAX_COLUMNS, MAX_TOKENS, _FEWEST_COLUMNS = 1000, 4000, 100
 _NOT_FINITE = 255
 _USUAL_NAMES = {
     "i": "input gate",
@@ -25,6 +27,26 @@ _USUAL_NAMES = {
     "h": "hidden state",
     "c": "cell state",
 }
+
+
+class Resolution(NamedTuple):
+    """The most rows and columns of one map."""
+
+    units: int
+    columns: int
+
+
+def resolution(extents: Sequence[tuple[int, int]], *, has_tokens: bool) -> Resolution:
+    """The finest that fits the page, which has so many maps of so many steps, for each of `extents`.
+
+    Text gives up units before it gives up a column for each token.
+    """
+    columns, enough = (MAX_TOKENS, _FEWEST_UNITS) if has_tokens else (MAX_COLUMNS, MAX_UNITS)
+    while True:
+        units = MAX_VALUES // sum(maps * min(steps, columns) for maps, steps in extents)
+        if units >= enough or columns <= _FEWEST_COLUMNS:
+            return Resolution(min(MAX_UNITS, max(1, units)), columns)
+        columns = columns * 9 // 10
 
 
 def map_count(layer: Layer) -> int:
@@ -64,17 +86,23 @@ def _encoded(values: np.ndarray, is_state: bool) -> dict[str, Any]:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def heat_maps(name: str, layer: Layer, reading: Reading, steps: range, allowed: int) -> list[dict[str, Any]]:
-    """For each layer and direction, its maps over `steps`, each of at most `allowed` values."""
-    unit_count = min(MAX_UNITS, max(1, allowed // min(len(steps), _FEWEST_COLUMNS)))
-    bin_size = -(-len(steps) // min(MAX_COLUMNS, max(1, allowed // unit_count)))
+def heat_maps(
+    name: str, layer: Layer, reading: Reading, steps: range, limit: Resolution
+) -> list[dict[str, Any]]:
+    """For each layer and direction, its maps over `steps`."""
+    bin_size = -(-len(steps) // limit.columns)
     span, found = slice(steps.start, steps.stop), []
-    labels = shown_tokens(reading.tokens[span] if reading.tokens and bin_size == 1 else None)
+    columns = {
+        "start": steps.start,
+        "bin": bin_size,
+        "columns": len(steps[::bin_size]),
+        **shown_tokens(reading.tokens[span][::bin_size] if reading.tokens else None),
+    }
     for label, trace in zip(direction_names(name, layer), traces(layer, reading), strict=True):
         values = {key: value[span].double().numpy() for key, value in trace.items()}
         # Values of the same width show the same units, so that a row is one unit in every map.
         leading = {value.shape[1]: value for value in (*values.values(), values[memory_name(layer)])}
-        units = {width: _liveliest(value, unit_count) for width, value in leading.items()}
+        units = {width: _liveliest(value, limit.units) for width, value in leading.items()}
         maps = []
         for key, value in values.items():
             chosen = units[value.shape[1]]
@@ -85,5 +113,5 @@ def heat_maps(name: str, layer: Layer, reading: Reading, steps: range, allowed: 
                 "width": value.shape[1],
             }
             maps.append(described | _encoded(binned(value[:, chosen], bin_size), key in layer.cell.states))
-        found.append({"name": label, "start": steps.start, "bin": bin_size, "maps": maps, **labels})
+        found.append({"name": label, "maps": maps, **columns})
     return found

@@ -10,7 +10,7 @@ import torch
 
 from gatewise.errors import InputError
 from gatewise.report.assembly import Example, checked_rows, report_page, sample_rows
-from gatewise.report.findings import input_findings
+from gatewise.report.findings import FOR_LAYERS, input_findings
 from gatewise.report.influence import influence_on_last_output
 from gatewise.report.page import Page
 from gatewise.report.readings import Reading, quiet_view, recording, recurrent_layers
@@ -70,6 +70,7 @@ def module_report(
     sample = {name: [own[row] for row in sample_rows(list(map(len, own)))] for name, own in readings.items()}
     shown = [
         Example(
+            row,
             f"No. {row} {isolated(' '.join(readings[first][row].tokens or ()))}",
             {name: own[row] for name, own in readings.items() if len(own) == len(lengths) and len(own[row])},
             influence_on_last_output(layers[first], readings[first][row]),
@@ -80,7 +81,13 @@ def module_report(
         )
     ]
     return report_page(
-        f"Inside this {type(module).__name__}", layers, sample, shown, steps, input_findings(sample[first])
+        f"Inside this {type(module).__name__}",
+        layers,
+        sample,
+        shown,
+        steps,
+        input_findings(sample[first]),
+        FOR_LAYERS,
     )
 
 

@@ -99,13 +99,14 @@ function drawnPart({ gate, wires, boxes = [], circles = [] }, name, label, choos
   );
 }
 
-function anatomy(diagram, words) {
+function anatomy(diagram, words, settings) {
   const names = Object.keys(diagram.parts);
   const role = html("div", { id: "role", "aria-live": "polite" });
   const equations = names.map((name) => formula("p", diagram.parts[name].equation));
   const parts = names.map((name) => drawnPart(diagram.parts[name], name, words[name][0], () => choose(name)));
 
   function choose(chosen) {
+    settings.part = chosen;
     replace(role, html("h3", {}, words[chosen][0]), html("p", {}, words[chosen][1]));
     names.forEach((name, index) => {
       parts[index].setAttribute("aria-pressed", name === chosen);
@@ -113,7 +114,7 @@ function anatomy(diagram, words) {
     });
   }
 
-  choose(names[0]);
+  choose(names.includes(settings.part) ? settings.part : names[0]);
   const head = { id: "arrow", viewBox: "0 0 10 10", refX: 9, refY: 5, markerUnits: "userSpaceOnUse", markerWidth: 11, markerHeight: 11, orient: "auto" };
   const picture = svg(
     "svg",
@@ -127,16 +128,21 @@ function anatomy(diagram, words) {
   return [picture, html("div", {}, role, equations)];
 }
 
-function cellSection(words) {
+function cellSection(words, settings) {
   const shown = html("div", { class: "anatomy" });
-  const show = (cell) => replace(shown, anatomy(DIAGRAMS[cell], words[cell]));
-  show("lstm");
+
+  function show(cell) {
+    settings.cell = cell;
+    replace(shown, anatomy(DIAGRAMS[cell], words[cell], settings));
+  }
+
+  show(settings.cell);
   return html(
     "section",
     { id: "cells" },
     html("h2", {}, words.title),
     html("p", {}, words.introduction),
-    html("div", { class: "controls" }, choices({ lstm: "LSTM", gru: "GRU" }, "lstm", show)),
+    html("div", { class: "controls" }, choices({ lstm: "LSTM", gru: "GRU" }, settings.cell, show)),
     shown,
     muted(words.legend),
   );

@@ -30,7 +30,17 @@ function axis(title, options = {}) {
   return { title: label, gridcolor: "#eceff4", zeroline: false, automargin: true, fixedrange: true, ...options };
 }
 
-const logAxis = (title, options = {}) => axis(title, { type: "log", exponentformat: "power", ...options });
+// From `low` to `high`, with each tick written in full: Plotly's own label 0.2, 2 and 20 all as "2".
+function logAxis(title, low, high) {
+  const ends = [low, high].map(Math.log10);
+  const [first, decades] = [Math.floor(ends[0]), ends[1] - ends[0]];
+  const powers = range(Math.ceil(ends[1]) - first + 1).map((index) => first + index).filter((power) => power % Math.ceil(decades / 8) === 0);
+  const tickvals = powers.flatMap((power) => (decades < 3 ? [1, 2, 5] : [1]).map((digit) => Number(`${digit}e${power}`)));
+  const isPlain = ends.every((end) => Math.abs(end) < 5);
+  const written = (value) => value.toExponential(0).replace(/(\d)e\+?(.*)/, "$1 × 10<sup>$2</sup>").replace("1 × ", "").replace("-", "−");
+  const ticktext = tickvals.map((value) => (isPlain || value === 1 ? value.toLocaleString("en", { maximumSignificantDigits: 1 }) : written(value)));
+  return axis(title, { type: "log", range: ends, tickvals, ticktext });
+}
 
 function draw(node, traces, layout) {
   const shared = {
@@ -51,6 +61,10 @@ function chart(traces, layout) {
   queueMicrotask(() => draw(node, traces, layout));
   return node;
 }
+
+// Entries are [name, the style of its swatch]. Unlike Plotly's, this legend wraps and follows the page's direction.
+const legend = (entries) => html("div", { class: "legend" }, entries.map(([name, style]) => html("span", {}, html("i", { style }), name)));
+const lineSwatch = ({ color, dash }) => `border-top:3px ${dash ? "dotted" : "solid"} ${color}`;
 
 function replace(parent, ...children) {
   parent.querySelectorAll(".chart").forEach(Plotly.purge);

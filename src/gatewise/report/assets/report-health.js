@@ -9,7 +9,7 @@ function gradientFigure({ distances, gradients, isTop }, limit) {
   // A gradient that dies within the first hundredth of a sequence would be a vertical line.
   const lastSeen = Math.max(1, ...lines.map(({ y }) => distances[y.findLastIndex((value) => value > LOWEST_GRADIENT)] ?? 0));
   const xaxis = axis("steps back", { range: [0, Math.max(1, Math.min(distances.at(-1), 5 * lastSeen))] });
-  const layout = { showlegend: true, xaxis, yaxis: logAxis("norm", { range: ends.map(Math.log10) }), shapes: [level(1e-6, "too small to learn from")] };
+  const layout = { showlegend: true, xaxis, yaxis: logAxis("norm", ...ends), shapes: [level(1e-6, "too small to learn from")] };
   return figure("Gradient against distance", `How much of the last output's gradient reaches each earlier state.${below}${cut}`, chart(lines, layout));
 }
 
@@ -21,7 +21,7 @@ function halfLifeFigure({ halfLives, lasting, isGated, length }) {
   const y = units.map((unit) => halfLives[unit]);
   const points = { y, text: units.map(String), mode: "markers", hovertemplate: "unit %{text}: %{y:.3g} steps<extra></extra>" };
   const ends = [Math.min(1, ...y) / 2, 2 * Math.max(length, ...y)];
-  const layout = { xaxis: axis("units, longest memory first"), yaxis: logAxis("steps", { range: ends.map(Math.log10), dtick: 1 }), shapes: [level(length, "typical length")] };
+  const layout = { xaxis: axis("units, longest memory first"), yaxis: logAxis("steps", ...ends), shapes: [level(length, "typical length")] };
   return figure("Memory half-life", note, chart([points], layout));
 }
 

@@ -5,11 +5,21 @@ const visible = (token) => token.replaceAll("\n", "↵").replace(/^ $/, "␣");
 // Places and not names, because a label may repeat or look like a number or a date.
 const labelled = (labels) => ({ tickvals: range(labels.length), ticktext: labels.map((label) => literal(visible(label))), showgrid: false, ticks: "" });
 
-// A cell is [text, direction].
-function table(headings, rows) {
+const hasExample = (number) => DATA.examples.some((example) => example.number === number);
+const exampleLink = (number) => hasExample(number) && muted(html("button", { class: "link", onclick: () => openExample(number) }, `See the gates of example ${number}`));
+
+// A cell is [text, direction]. With `examples`, each row opens the one that its first cell names.
+function table(headings, rows, examples) {
   const cell = ([text, dir = "ltr"]) => html("td", { dir, class: text.length > 30 ? "text" : "" }, text);
-  const head = html("tr", {}, headings.map((heading) => html("th", {}, heading)));
-  return html("div", { class: "scroll" }, html("table", {}, head, rows.map((row) => html("tr", {}, row.map(cell)))));
+  const line = (row, index) => {
+    const number = examples?.[index];
+    if (!hasExample(number)) return html("tr", {}, examples && cell([String(number)]), row.map(cell));
+    // The button lets a keyboard click the row.
+    const button = html("button", { class: "link", "aria-label": `See the gates of example ${number}` }, number);
+    return html("tr", { class: "opens", onclick: () => openExample(number) }, html("td", {}, button), row.map(cell));
+  };
+  const head = html("tr", {}, [...(examples ? ["No."] : []), ...headings].map((heading) => html("th", {}, heading)));
+  return html("div", { class: "scroll" }, html("table", {}, head, rows.map(line)));
 }
 
 // A chart that scrolls sideways sooner than squeeze its labels, starting from the side where its text does.
@@ -19,8 +29,17 @@ function wideChart(traces, layout, width, direction) {
   return html("div", { class: "scroll", dir: direction }, node);
 }
 
+// Times are numbers, ISO dates, or other texts such as "2024-W07" and "13:30:00".
+function timeAxis(times, name = "step") {
+  if (typeof times[0] === "number") return axis(literal(name), { tickformat: ".12~r" });
+  if (/^\d{4}-\d\d-\d\d/.test(times[0])) return axis(/[+-]\d\d:\d\d$/.test(times[0]) ? "UTC" : "", { type: "date", nticks: 6, tickangle: 0 });
+  return axis(literal(name), { type: "category", categoryarray: times, nticks: 5 });
+}
+
+const BAND_COLOURS = ["#dce8f8", "#a3c2ec"];
+
 const PICTURES = {
-  table: ({ headings, rows }) => table(headings, rows),
+  table: ({ headings, rows, examples }) => rows.length > 0 && table(headings, rows, examples),
 
   confusion({ labels, counts }) {
     const shares = counts.map((row) => row.map((count) => count / Math.max(1, row.reduce((a, b) => a + b))));
@@ -41,12 +60,13 @@ const PICTURES = {
     return wideChart([map], { height: 220 + 18 * labels.length, xaxis: axis("predicted", labelled(labels)), yaxis }, 100 + 26 * labels.length, "ltr");
   },
 
-  tagged({ sentences }) {
+  tagged({ sentences, examples }) {
     const word = (text, tag, truth) =>
       html("span", tag === truth ? {} : { class: "wrong" }, html("bdi", {}, text), html("small", {}, tag === truth ? tag : [html("s", {}, tag), ` ${truth}`]));
-    return sentences.map(({ tokens, direction, predicted, actual }) =>
-      html("div", { class: "tagged", dir: direction }, tokens.map((text, index) => word(text, predicted[index], actual[index]))),
-    );
+    return sentences.map(({ tokens, direction, predicted, actual }, index) => [
+      html("div", { class: "tagged", dir: direction }, tokens.map((text, step) => word(text, predicted[step], actual[step]))),
+      exampleLink(examples[index]),
+    ]);
   },
 
   scatter({ actual, predicted }) {
@@ -56,19 +76,22 @@ const PICTURES = {
     return chart([diagonal, points], { showlegend: false, xaxis: axis("actual"), yaxis: axis("predicted") });
   },
 
-  // Bands are [name, lower, upper], the widest first, over the same steps as the prediction.
-  series({ steps, actual, predictedSteps, predicted, bands }) {
-    const edge = { x: predictedSteps, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
-    const fan = bands.flatMap(([name, lower, upper]) => [
-      { ...edge, y: lower, showlegend: false },
-      { ...edge, y: upper, name, fill: "tonexty", fillcolor: "rgba(31, 99, 198, 0.16)" },
-    ]);
+  // Bands are [name, lower, upper], the widest first. They and the baseline cover the steps of the prediction.
+  series({ name, times, timeName, actual, predicted, bands = [], baseline, examples }) {
+    const x = times.slice(-predicted.length);
     const mode = predicted.length > 1 ? "lines" : "markers";
     const lines = [
-      { x: steps, y: actual, name: "actual", mode: "lines", line: { color: "#1d2433", width: 1.5 } },
-      { x: predictedSteps, y: predicted, name: "predicted", mode, line: { color: COLOURS[0], width: 2 } },
+      { x: times, y: actual, name: "actual", mode: "lines", line: { color: "#1d2433", width: 1.5 } },
+      { x, y: predicted, name: bands.length ? "forecast" : "predicted", mode, line: { color: COLOURS[0], width: 2 } },
+      ...(baseline ? [{ x, y: baseline.values, name: baseline.name, mode, line: { color: COLOURS[1], width: 2, dash: "dot" } }] : []),
     ];
-    return chart([...fan, ...lines], { height: 260, xaxis: axis("step"), yaxis: axis("") });
+    const fan = bands.flatMap(([name, lower, upper], index) => {
+      const [edge, color] = [{ name, mode: "lines", line: { width: 0 } }, BAND_COLOURS[index]];
+      if (x.length === 1) return { ...edge, x: [x[0], x[0]], y: [lower[0], upper[0]], line: { width: 12, color } };
+      return [{ ...edge, x, y: lower }, { ...edge, x, y: upper, fill: "tonexty", fillcolor: color }];
+    });
+    const swatches = [...lines.map(({ name, line }) => [name, lineSwatch(line)]), ...bands.map(([name], index) => [name, `height:12px;background:${BAND_COLOURS[index]}`])];
+    return [legend(swatches), chart([...fan, ...lines], { height: 250, showlegend: false, hovermode: "x unified", xaxis: timeAxis(times, timeName), yaxis: axis(literal(name)) }), exampleLink(examples[0])];
   },
 
   alignment({ tokens, direction, outputs, weights }) {

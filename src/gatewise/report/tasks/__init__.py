@@ -1,8 +1,9 @@
 """The report on a trained task and some data."""
 
 import logging
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
@@ -13,13 +14,16 @@ import numpy as np
 
 from gatewise.data.io.files import is_path
 from gatewise.report.assembly import Example, checked_rows, report_page, sample_rows
-from gatewise.report.page import Page, numbers
+from gatewise.report.findings import FOR_POOR_TASKS, FOR_SOUND_TASKS, has_problem
+from gatewise.report.page import Page
 from gatewise.report.readings import Reading, quiet_view, recording, recurrent_layers
-from gatewise.report.tasks.amounts import ForecasterView, RegressorView, score_findings
+from gatewise.report.tasks.forecasts import ForecasterView
 from gatewise.report.tasks.labels import ClassifierView, TaggerView
+from gatewise.report.tasks.regression import RegressorView
+from gatewise.report.tasks.scores import score_tiles
 from gatewise.report.tasks.sequences import LanguageModelView, Seq2SeqView, TranscriberView
-from gatewise.report.tasks.training import training_curves, training_findings
-from gatewise.report.tasks.view import TaskView
+from gatewise.report.tasks.training import ending_findings, training_curves, with_training_findings
+from gatewise.report.tasks.view import TaskView, linked_examples
 from gatewise.tasks.kinds import load_estimator
 
 _VIEWS: dict[str, type[TaskView]] = {
@@ -57,11 +61,23 @@ def _readings(view: TaskView, row: int) -> dict[str, list[Reading]]:
     return {name: own for name, own in found.items() if view.shows(name)}
 
 
-def _example(view: TaskView, row: int) -> Example:
+def _layer_names(paths: Sequence[str]) -> dict[str, str]:
+    """ "layer 2" for "steps.layers.1": the path of a task's module means nothing to its user."""
+    names = [
+        re.sub(r"(?:.*\.)?layers\.(\d+)", lambda found: f"layer {int(found[1]) + 1}", path) for path in paths
+    ]
+    names = [name.rpartition(".")[2] for name in names] if len(paths) > 1 else [""]
+    if len(set(names)) < len(names):
+        names = [f"layer {number + 1}" for number in range(len(paths))]
+    return dict(zip(paths, names, strict=True))
+
+
+def _example(view: TaskView, row: int, names: Mapping[str, str]) -> Example:
     found = _readings(view, row).items()
-    readings = {name: replace(own[0], tokens=view.tokens(row, name)) for name, own in found}
+    readings = {path: replace(own[0], tokens=view.tokens(row, path)) for path, own in found}
     influence, moved = view.influence(row, *next(iter(readings.items())))
-    return Example(f"No. {row}, {view.title(row)}", readings, influence, moved)
+    named = {names[path]: reading for path, reading in readings.items()}
+    return Example(row, f"No. {row}, {view.title(row)}", named, influence, moved)
 
 
 def _usual_rows(view: TaskView) -> list[int]:
@@ -92,21 +108,32 @@ def task_report(
         for row in sample_rows(lengths):
             for name, own in _readings(view, row).items():
                 sample[name] += filter(len, own)
-        examples = [
-            _example(view, row) for row in checked_rows(_usual_rows(view) if rows is None else rows, lengths)
-        ]
-    layers = {name: quiet_view(recurrent_layers(model.network)[name]) for name in sample}
+        names = _layer_names(list(sample))
+        chosen_rows = checked_rows(_usual_rows(view) if rows is None else rows, lengths)
+        linked = [row for row in linked_examples(view.pictures) if lengths[row]]
+        examples = [_example(view, row, names) for row in dict.fromkeys([*chosen_rows, *linked])]
+    layers = {name: quiet_view(recurrent_layers(model.network)[path]) for path, name in names.items()}
     task = {
-        "scores": {
-            name: numbers(value)
-            for name, value in scores.items()
-            if not name.startswith(("seasonal_naive", "last_value"))
-        },
+        "scope": view.scope(),
+        "scores": score_tiles(scores, model.history.best.validation if model.history.best else {}),
         "pictures": view.pictures,
         "stride": model.schema.get("stride", 1),
         "training": training_curves(model.history),
     }
-    findings = [*view.findings, *score_findings(scores), *training_findings(model.history)]
+    findings = with_training_findings(model.history, list(view.findings(scores)))
+    # The layers are blamed only for poor scores that the training run does not explain.
+    is_unexplained = has_problem(findings) and not has_problem(ending_findings(model.history, is_poor=True))
+    remedies = FOR_POOR_TASKS if is_unexplained else FOR_SOUND_TASKS
     title = type(model).__name__ + (f" on {Path(data).name}" if is_path(data) else "")
     inputs = [*model._inputs, *([Path(source).absolute()] if source is not model else [])]
-    return report_page(title, layers, sample, examples, steps, findings, task, inputs)
+    return report_page(
+        title,
+        layers,
+        {names[path]: own for path, own in sample.items()},
+        examples,
+        steps,
+        findings,
+        remedies,
+        task,
+        inputs,
+    )

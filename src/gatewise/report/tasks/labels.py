@@ -1,6 +1,6 @@
 """The tasks that give labels: one for each example, or one for each word."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from gatewise.data.table.labels import class_numbers
 from gatewise.data.table.table import listing
 from gatewise.data.text.words import split_words
 from gatewise.report.findings import Finding
-from gatewise.report.tasks.view import Picture, TaskView, log_odds, table_picture
+from gatewise.report.tasks.view import LIKE_TRAINING, Picture, TaskView, counted, log_odds, table_picture
 from gatewise.report.text import isolated, shortened, shown_tokens
 
 _MOST_LABELS, _MOST_TAGGED_WORDS = 24, 120
@@ -42,18 +42,20 @@ def _never_given(counts: np.ndarray, predicted: np.ndarray) -> list[int]:
 
 def label_findings(labels: Sequence[Any], actual: np.ndarray, predicted: np.ndarray) -> Iterator[Finding]:
     counts, accuracy = np.bincount(actual, minlength=len(labels)), np.mean(actual == predicted)
-    if np.count_nonzero(counts) > 1 and accuracy <= counts.max() / len(actual):
+    # Where the data has one label only, no model beats always answering it.
+    if accuracy <= (counts.max() / len(actual) if np.count_nonzero(counts) > 1 else 0.5):
         commonest = listing([labels[int(counts.argmax())]])
         text = f"The model is right on {accuracy:.0%}, no better than always answering {commonest}."
         yield Finding(
             "problem",
             text,
-            "Check that `--target` names the right column, and that this data is like the training data.",
+            f"Check that `--target` names the right column, and {LIKE_TRAINING}.",
         )
-    elif unused := [labels[number] for number in _never_given(counts, predicted)]:
-        yield Finding(
-            "note", f"The model never answers {listing(unused)}.", "Add training examples with those labels."
-        )
+    elif unused := _never_given(counts, predicted):
+        share = counts[unused].sum() / len(actual)
+        names = listing([labels[number] for number in unused])
+        text = f"The model never answers {names}, which would be right for {share:.0%} of the data."
+        yield Finding("problem" if share >= 0.1 else "note", text, "Add training examples with those labels.")
 
 
 class ClassifierView(TaskView):
@@ -69,26 +71,28 @@ class ClassifierView(TaskView):
         self.badness = -np.pad(scores, [(0, 0), (0, len(unknown))], constant_values=-np.inf)[
             every, self.actual
         ]
+        wrong = [row for row in self.worst() if self.actual[row] != self.predicted[row]]
         errors = [
             [
-                row,
                 self.texts[row] if self.texts else rows.table.where(row),
                 self.labels[self.actual[row]],
                 f"{self.labels[self.predicted[row]]} ({np.exp(scores[row].max()):.0%})",
             ]
-            for row in self.worst()
-            if self.actual[row] != self.predicted[row]
+            for row in wrong
         ]
         self.pictures = [
             confusion_picture(self.labels, self.actual, self.predicted),
             table_picture(
                 "Worst errors",
-                ["No.", "Input", "Actual", "Predicted"],
+                ["Input", "Actual", "Predicted"],
                 errors,
                 "A confident error is often a wrong label.",
+                examples=wrong,
             ),
         ]
-        self.findings += label_findings(self.labels, self.actual, self.predicted)
+
+    def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
+        return label_findings(self.labels, self.actual, self.predicted)
 
     def title(self, row: int) -> str:
         actual, predicted = (isolated(self.labels[side[row]]) for side in (self.actual, self.predicted))
@@ -127,20 +131,34 @@ class TaggerView(TaskView):
         self.badness = np.bincount(
             Ragged(actual, self.examples.lengths).rows, actual != predicted, len(self.words)
         )
+        worst = self.worst(5)
         shown = [
             {
                 **shown_tokens(self.words[row][:_MOST_TAGGED_WORDS]),
                 "actual": [shortened(tag, 30) for tag in self.actual[row][:_MOST_TAGGED_WORDS]],
                 "predicted": [shortened(tag, 30) for tag in self.predicted[row][:_MOST_TAGGED_WORDS]],
             }
-            for row in self.worst(5)
+            for row in worst
         ]
         note = "Those with the most errors. A wrong tag is struck out beside the right one."
         self.pictures = [
-            {"kind": "tagged", "title": "Tagged sentences", "note": note, "sentences": shown},
+            {
+                "kind": "tagged",
+                "title": "Tagged sentences",
+                "note": note,
+                "sentences": shown,
+                "examples": worst,
+            },
             confusion_picture(labels.tolist(), actual, predicted),
         ]
-        self.findings += label_findings(labels.tolist(), actual, predicted)
+        self._numbered = labels.tolist(), actual, predicted
+
+    def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
+        return label_findings(*self._numbered)
+
+    def scope(self) -> str:
+        words, sentences = counted(sum(map(len, self.words)), "word"), counted(len(self.words), "sentence")
+        return f"Scored on {words} in {sentences}."
 
     def title(self, row: int) -> str:
         return f"{self.badness[row]:.0f} wrong. {isolated(' '.join(self.words[row]))}"

@@ -1,7 +1,7 @@
 """The tasks that write text: language models, sequence to sequence, and transcription."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,17 @@ from torch import Tensor
 
 from gatewise.data.ragged import Ragged
 from gatewise.data.text.tokens import END
+from gatewise.report.findings import Finding
 from gatewise.report.page import numbers
-from gatewise.report.tasks.view import Picture, TaskView, log_odds, table_picture
+from gatewise.report.tasks.view import (
+    LIKE_TRAINING,
+    WORST_ROWS,
+    Picture,
+    TaskView,
+    counted,
+    log_odds,
+    table_picture,
+)
 from gatewise.report.text import isolated, shown_tokens
 from gatewise.tasks.lm.estimator import Stretches
 from gatewise.tasks.scores import error_rate
@@ -20,6 +29,12 @@ from gatewise.tasks.transcribe.estimator import SpeechExamples
 _PASSAGE_TOKENS = {"char": 100, "word": 40, "subword": 50}
 _MOST_PASSAGES = 128
 _MOST_COMPARED, _MOST_ALIGNED = 2000, 60
+
+
+def _edit_findings(rate: float, unit: str) -> Iterator[Finding]:
+    if rate > 0.5:
+        text = f"Most of the output is wrong: it needs {100 * rate:.0f} edits for every 100 {unit}."
+        yield Finding("problem", text, f"Check {LIKE_TRAINING}; then try more data, or more `--epochs`.")
 
 
 class LanguageModelView(TaskView):
@@ -42,11 +57,25 @@ class LanguageModelView(TaskView):
             step = len(losses) // 4 + int(losses[len(losses) // 4 :].argmax())
             self.badness[row] = losses.mean().item()
             surprises.append((losses[step].item(), row, step, int(scores[step].argmax())))
-        rows = [self._surprise(*each) for each in sorted(surprises, reverse=True)[:8]]
+        greatest = sorted(surprises, reverse=True)[:WORST_ROWS]
+        rows, passages = [self._surprise(*each) for each in greatest], [row for _, row, *_ in greatest]
         note = f"From {len(surprises)} passages spread over the text."
         self.pictures = [
-            table_picture("Greatest surprises", ["No.", "After", "Came", "Chance", "Expected"], rows, note)
+            table_picture(
+                "Greatest surprises", ["After", "Came", "Chance", "Expected"], rows, note, examples=passages
+            )
         ]
+
+    def scope(self) -> str:
+        return f"Scored on {counted(int(self.examples.lengths.sum()), 'token')}."
+
+    def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
+        shares = np.unique(self.examples.tokens, return_counts=True)[1] / len(self.examples.tokens)
+        by_counts = np.exp(-shares @ np.log(shares))
+        # A short text's own counts flatter themselves.
+        if len(self.examples.tokens) >= 10 * len(shares) and scores["perplexity"] > by_counts:
+            text = f"The model does worse than the tokens' frequencies, whose perplexity is {by_counts:.4g}."
+            yield Finding("problem", text, f"Check {LIKE_TRAINING}; then try more `--epochs`.")
 
     def _tokens(self, row: int) -> np.ndarray:
         """With the one that follows the passage."""
@@ -59,7 +88,7 @@ class LanguageModelView(TaskView):
     def _surprise(self, loss: float, row: int, step: int, expected: int) -> list[Any]:
         tokens, reach = self._tokens(row), _PASSAGE_TOKENS[self.vocabulary.unit] // 3
         context = self.vocabulary.decode(tokens[max(0, step - reach) : step + 1])
-        return [row, context, self._quoted(tokens[step + 1]), f"{np.exp(-loss):.1e}", self._quoted(expected)]
+        return [context, self._quoted(tokens[step + 1]), f"{np.exp(-loss):.1e}", self._quoted(expected)]
 
     def title(self, row: int) -> str:
         return isolated(self.vocabulary.decode(self._tokens(row)[:-1]))
@@ -90,17 +119,18 @@ class Seq2SeqView(TaskView):
         self.badness = np.full(len(pairs.targets), np.nan)
         for row, output in outputs.items():
             self.badness[row] = error_rate([references[self.examples.groups[row]]], [output])
-        errors = [
-            [row, self._source(row), pairs.targets[row], outputs[row]]
-            for row in self.worst()
-            if self.badness[row] > 0
-        ]
+        wrong = [row for row in self.worst() if self.badness[row] > 0]
+        errors = [[self._source(row), pairs.targets[row], outputs[row]] for row in wrong]
         ranked = self.worst(len(compared))
         aligned = dict.fromkeys([ranked[len(ranked) // 2], ranked[-1], ranked[0]]) if self.reads_text else {}
         self.pictures = [
-            table_picture("Worst errors", ["No.", "Source", "Actual", "Predicted"], errors),
+            table_picture("Worst errors", ["Source", "Actual", "Predicted"], errors, examples=wrong),
             *map(self._alignment, aligned),
         ]
+
+    def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
+        # A good translation may share few tokens with the reference.
+        return _edit_findings(scores["token_error"] if scores["bleu"] < 5 else 0, "tokens")
 
     def _source(self, row: int) -> str:
         return self.pairs.sources[row] if self.reads_text else self.pairs.table.where(row)
@@ -149,12 +179,12 @@ class TranscriberView(TaskView):
                 for actual, heard in zip(self.actual, self.predicted, strict=True)
             ]
         )
-        errors = [
-            [row, signals.table.where(row), self.actual[row], self.predicted[row]]
-            for row in self.worst()
-            if self.badness[row] > 0
-        ]
-        self.pictures = [table_picture("Worst errors", ["No.", "Sound", "Actual", "Heard"], errors)]
+        wrong = [row for row in self.worst() if self.badness[row] > 0]
+        errors = [[signals.table.where(row), self.actual[row], self.predicted[row]] for row in wrong]
+        self.pictures = [table_picture("Worst errors", ["Sound", "Actual", "Heard"], errors, examples=wrong)]
+
+    def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
+        return _edit_findings(scores["cer"], "characters")
 
     def title(self, row: int) -> str:
         return f"heard “{isolated(self.predicted[row])}” for “{isolated(self.actual[row])}”"

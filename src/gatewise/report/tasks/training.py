@@ -1,16 +1,20 @@
 """A training run's curves, and what they say."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from gatewise.report.findings import Finding
+from gatewise.report.findings import Finding, has_problem
 from gatewise.report.heat import binned
 from gatewise.report.page import numbers
-from gatewise.training.history import MAX_GRADIENT_NORM, History
+from gatewise.report.tasks.scores import described
+from gatewise.training.history import MAX_GRADIENT_NORM, Epoch, History
 
 _POINTS = 300
+_LOSSES = ("loss", "nats_per_token")
+# A run that was stopped within so many steps has hardly begun.
+_FEW_STEPS = 200
 
 
 def training_curves(history: History) -> dict[str, Any] | None:
@@ -20,6 +24,7 @@ def training_curves(history: History) -> dict[str, Any] | None:
     size = -(-len(losses) // _POINTS)
     epochs = history.epochs[:: -(-len(history.epochs) // _POINTS) or 1]
     names = dict.fromkeys(name for epoch in epochs for name in epoch.validation)
+    curves = {name: numbers([epoch.validation.get(name, np.nan) for epoch in epochs]) for name in names}
     return {
         "steps": numbers(binned(np.arange(1.0, len(losses) + 1), size)),
         "loss": numbers(binned(losses, size)),
@@ -31,52 +36,86 @@ def training_curves(history: History) -> dict[str, Any] | None:
             "number": [epoch.number for epoch in epochs],
             "steps": [epoch.steps for epoch in epochs],
             "clipped": numbers([epoch.clipped for epoch in epochs]),
-            "validation": {
-                name: numbers([epoch.validation.get(name, np.nan) for epoch in epochs]) for name in names
-            },
+            "loss": next((curves[name] for name in _LOSSES if name in curves), None),
+            "scores": [described(name) | {"values": curves[name]} for name in names if name not in _LOSSES],
         },
         "best": history.best and {"number": history.best.number, "steps": history.best.steps},
     }
 
 
-def training_findings(history: History) -> Iterator[Finding]:
+def with_training_findings(history: History, of_scores: Sequence[Finding]) -> list[Finding]:
+    """What the scores say and what the run does. Where it ended too soon, that is the one thing to mend."""
+    is_poor = has_problem(of_scores)
+    ending = ending_findings(history, is_poor=is_poor)
+    if has_problem(ending):
+        return [*ending, *(finding._replace(advice="") for finding in of_scores)]
+    return [*of_scores, *ending, *(_causes(history) if is_poor else ()), *_overfitting(history)]
+
+
+def _validation_loss(epoch: Epoch) -> float:
+    return next((epoch.validation[name] for name in _LOSSES if name in epoch.validation), np.nan)
+
+
+def _has_fallen(before: float, after: float) -> bool:
+    return after < before - 0.02 * abs(before)
+
+
+def _ends_of_loss(history: History) -> tuple[float, float]:
+    tenth = max(1, len(history.losses) // 10)
+    return float(np.mean(history.losses[:tenth])), float(np.mean(history.losses[-tenth:]))
+
+
+def ending_findings(history: History, *, is_poor: bool) -> list[Finding]:
+    """Whether training ended before it should have, given whether the scores are poor."""
     if history.stop == "diverged":
-        yield Finding(
-            "problem", "Training diverged: the loss stopped being a number.", "Try a lower `--learning-rate`."
+        text = "Training diverged: the loss stopped being a number."
+        return [Finding("problem", text, "Try a lower `--learning-rate`.")]
+    if not history.losses or history.stop == "converged":
+        return []
+    epochs, steps, (first, last) = history.epochs, len(history.losses), _ends_of_loss(history)
+    is_improving = history.best == epochs[-1]
+    if history.stop == "epochs":
+        losses = [_validation_loss(epoch) for epoch in epochs[-2:]]
+        is_falling = (
+            _has_fallen(*losses)
+            if len(epochs) > 1 and epochs[-1].validation
+            else is_poor and _has_fallen(first, last)
         )
-    if history.stop in ("max_time", "interrupted"):
-        cause = "ran out of time" if history.stop == "max_time" else "was interrupted"
-        yield Finding(
-            "note",
-            f"Training {cause} after {len(history.losses):,} steps.",
-            "Go on with `--resume`, and a longer `--max-time` if you set one.",
+        text = f"The loss was still falling when training ended, after {steps:,} steps."
+        advice = "Train for longer, with more `--epochs`."
+        return (
+            [Finding("problem" if is_poor else "note", text, advice)] if is_improving and is_falling else []
         )
+    cause = "ran out of time" if history.stop == "max_time" else "was interrupted"
+    text = f"Training {cause} after {steps:,} steps"
+    is_early = steps < _FEW_STEPS and last > first / 4
+    if not (is_improving or is_early):
+        return [Finding("note", f"{text}. Its validation score had stopped improving by then.")]
+    advice = "Train for longer: go on with `--resume`, and a longer `--max-time` if you set one."
+    return [
+        Finding("problem" if is_poor or is_early else "note", f"{text}, while it was still learning.", advice)
+    ]
+
+
+def _causes(history: History) -> Iterator[Finding]:
+    """What in the run may explain poor scores."""
     if len(history.losses) < 10:
         return
-    tenth = len(history.losses) // 10
-    first, last = np.mean(history.losses[:tenth]), np.mean(history.losses[-tenth:])
-    has_improved = history.best is not None and bool(history.best.validation) and history.best.number > 1
-    if last > first - 0.02 * abs(first) and not has_improved:
+    first, last = _ends_of_loss(history)
+    if not _has_fallen(first, last):
         text = f"The training loss did not fall: it went from {first:.3g} to {last:.3g}."
-        yield Finding(
-            "note", text, "If the scores are poor, try another `--learning-rate` or more `--epochs`."
-        )
+        yield Finding("note", text, "Try another `--learning-rate`, or more `--epochs`.")
     norms = np.array(history.gradient_norms)
     if (clipped := np.mean(norms > MAX_GRADIENT_NORM)) > 0.9 and np.median(norms) > 10 * MAX_GRADIENT_NORM:
         text = f"Clipping fired at {clipped:.0%} of the steps; the median norm was {np.median(norms):.3g}."
         yield Finding("note", text, "Try a larger `--batch-size` or a lower `--learning-rate`.")
-    yield from _validation_findings(history)
 
 
-def _validation_findings(history: History) -> Iterator[Finding]:
-    name = next(
-        (name for name in ("loss", "nats_per_token") if history.best and name in history.best.validation),
-        None,
-    )
-    if name is None or history.best is None or len(history.epochs) < 2:
+def _overfitting(history: History) -> Iterator[Finding]:
+    if history.best is None:
         return
-    best, before, last = history.best, history.epochs[-2], history.epochs[-1]
-    lowest, latest = best.validation[name], last.validation.get(name, np.nan)
+    best, last = history.best, history.epochs[-1]
+    lowest, latest = _validation_loss(best), _validation_loss(last)
     if latest > lowest + 0.1 * abs(lowest) and last.loss < best.loss:
         text = (
             f"The network overfits after epoch {best.number}: the validation loss rose from {lowest:.3g} to "
@@ -84,8 +123,4 @@ def _validation_findings(history: History) -> Iterator[Finding]:
         )
         yield Finding(
             "note", text, "More data helps most; else try a higher `--dropout` or a smaller `--hidden-size`."
-        )
-    elif history.stop == "epochs" and before.validation.get(name, np.nan) > latest + 0.02 * abs(latest):
-        yield Finding(
-            "note", "The validation loss was still falling at the last epoch.", "Try more `--epochs`."
         )

@@ -1,6 +1,6 @@
 """What each task tells the report about itself and the data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,7 @@ from gatewise.report.text import direction, shortened
 
 Picture = dict[str, Any]
 WORST_ROWS = 8
+LIKE_TRAINING = "that this data is like the training data"
 #: Amounts may vary only in their tenth digit.
 SERIES_DIGITS = 12
 
@@ -31,7 +32,14 @@ class TaskView:
 
     def __init__(self, model: Any, data: Any, targets: Any, chosen: Any) -> None:
         self.model, self.network = model, model.network
-        self.findings: list[Finding] = []
+
+    def findings(self, scores: Mapping[str, float]) -> Iterable[Finding]:
+        """What the scores and the answers say."""
+        return ()
+
+    def scope(self) -> str:
+        """What was scored."""
+        return f"Scored on {counted(len(self.badness), 'example')}."
 
     def title(self, row: int) -> str:
         return ""
@@ -85,30 +93,42 @@ def log_odds(scores: Tensor, chosen: Any) -> Tensor:
 
 
 def table_picture(
-    title: str, headings: Sequence[str], rows: Sequence[Sequence[Any]], note: str | None = None
+    title: str,
+    headings: Sequence[str],
+    rows: Sequence[Sequence[Any]],
+    note: str = "",
+    *,
+    examples: Sequence[int] | None = None,
 ) -> Picture:
+    """With `examples`, each row opens one of them."""
     cells = [[[shortened(cell, 200), direction(str(cell))] for cell in row] for row in rows]
+    hint = "Click a row to see its gates." if examples else ""
     return {
         "kind": "table",
         "title": title,
-        "note": note if rows else "There are none.",
+        "note": f"{note} {hint}".strip() if rows else "There are none.",
         "headings": headings,
         "rows": cells,
+        "examples": examples,
     }
 
 
-def series_picture(
-    title: str, start: int, actual: Any, predicted: Any, bands: Sequence[tuple[str, Any, Any]] = ()
-) -> Picture:
-    """`actual` begins at the step `start`, and `predicted` ends where it does."""
-    steps = list(range(start, start + len(actual)))
-    digits = SERIES_DIGITS
+def series_picture(title: str, name: str, times: Sequence[Any], actual: Any, predicted: Any) -> Picture:
+    """Of the quantity `name`. `times` are steps or ISO dates, and `predicted` ends where `actual` does."""
     return {
         "kind": "series",
         "title": shortened(title, 100),
-        "steps": steps,
-        "actual": numbers(actual, digits),
-        "predictedSteps": steps[-len(predicted) :],
-        "predicted": numbers(predicted, digits),
-        "bands": [[name, numbers(lower, digits), numbers(upper, digits)] for name, lower, upper in bands],
+        "name": shortened(name, 40),
+        "times": list(times),
+        "actual": numbers(actual, SERIES_DIGITS),
+        "predicted": numbers(predicted, SERIES_DIGITS),
     }
+
+
+def linked_examples(pictures: Sequence[Picture]) -> list[int]:
+    """Those that a click on the pictures opens."""
+    return [row for picture in pictures for row in picture.get("examples") or ()]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,122 @@
+"""The forecaster's fan charts, each beside the seasonal-naive forecast."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from gatewise.data.table.cells import as_text
+from gatewise.report.findings import Finding
+from gatewise.report.page import numbers
+from gatewise.report.tasks.view import SERIES_DIGITS, Picture, TaskView, counted, series_picture
+from gatewise.report.text import isolated
+from gatewise.tasks.forecast.scores import MEDIAN
+
+_FANS = 4
+# With fewer windows than this, a score is largely chance.
+_ENOUGH_WINDOWS = 10
+
+
+class ForecasterView(TaskView):
+    """An example is one window: a stretch of history, and the horizon after it."""
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        targets: Any,
+        chosen: Any,
+        history: Any = None,
+        windows: int | None = None,
+    ) -> None:
+        super().__init__(model, data, targets, chosen)
+        held = self.examples = model._backtest(data, history, windows, chosen, warn=False)
+        self.actual, self.quantiles = held.truth(), model._summary(held, chosen.samples)[:-1]
+        errors = np.ma.masked_invalid(np.abs(self.actual - self.quantiles[MEDIAN])).mean(0).filled(np.nan)
+        self.badness = errors / held.scale(held.rows, held.origins)[1]
+        column = model.schema["layout"]["time"]
+        self._time_name = column if isinstance(column, str) else "step"
+        ranked = self.worst(max(1, int(np.isfinite(self.badness).sum())))
+        places = {"worst": 0, "poor": len(ranked) // 4, "median": len(ranked) // 2, "best": len(ranked) - 1}
+        names = {ranked[place]: rank for rank, place in reversed(places.items())}
+        self.pictures = [
+            self._fan(row, f" ({rank})" * (len(ranked) >= _FANS)) for row, rank in reversed(names.items())
+        ]
+
+    def _times(self, row: int, steps: np.ndarray) -> list[Any]:
+        series = self.examples.series
+        times = series.frequency.shown(
+            series.first_ticks[self.examples.rows[row]] + steps * series.frequency.size
+        )
+        return (as_text(times) if times.dtype.is_temporal() else times).to_list()
+
+    def _fan(self, row: int, remark: str) -> Picture:
+        windows, levels, future = self.examples, self.quantiles[:, :, row], self.actual[:, row]
+        origin, season = int(windows.origins[row]), self.model.settings.season
+        start = max(0, origin - min(3 * len(future), 500))
+        actual = np.append(windows.series.history(windows.rows[row])[start:origin], future)
+        times = self._times(row, start + np.arange(len(actual)))
+        name = self.model.schema["layout"].get("target") or "value"
+        naive, naive_name = windows.naive(season)[:, row], "seasonal naive" if season > 1 else "last value"
+        own_error, naive_error = (
+            np.ma.masked_invalid(abs(future - each)).mean() for each in (levels[MEDIAN], naive)
+        )
+        bands = [("80% interval", levels[0], levels[-1]), ("40% interval", levels[2], levels[-3])]
+        return series_picture(self.title(row) + remark, name, times, actual, levels[MEDIAN]) | {
+            "note": ""
+            if np.isnan(future).all()
+            else f"Mean error here: forecast {own_error:.4g}, {naive_name} {naive_error:.4g}.",
+            "timeName": self._time_name,
+            "bands": [[label, *numbers(edges, SERIES_DIGITS)] for label, *edges in bands],
+            "baseline": {"name": naive_name, "values": numbers(naive, SERIES_DIGITS)},
+            "examples": [row],
+        }
+
+    def _start(self, row: int) -> str:
+        (time,) = self._times(row, self.examples.origins[row : row + 1])
+        return (
+            time.removesuffix(":00")
+            if isinstance(time, str) and "+" not in time
+            else f"{self._time_name} {time}"
+        )
+
+    def scope(self) -> str:
+        windows, season = self.examples, self.model.settings.season
+        count, series = len(windows.rows), len(np.unique(windows.rows))
+        where = f"in {series:,} series" if series > 1 else f"starting at {self._start(0)}"
+        text = f"Scored on {counted(count, 'window')} of {counted(len(self.actual), 'step')}, {where}."
+        if count < _ENOUGH_WINDOWS:
+            text += " So few can flatter a model or wrong it; `--windows` scores more."
+        return text + (f" Seasonal naive repeats the last {season} steps." if season > 1 else "")
+
+    def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
+        count, own, naive = len(self.examples.rows), scores["mae"], scores["seasonal_naive_mae"]
+        if own > naive:
+            repeated = "season" if self.model.settings.season > 1 else "value"
+            text = (
+                f"Repeating the last {repeated} does better on {counted(count, 'window')}: "
+                f"its mean error is {naive:.4g}, the model's {own:.4g}."
+            )
+            if count >= _ENOUGH_WINDOWS and own > 1.1 * naive:
+                yield Finding("problem", text, "Check `--season`, and try more `--epochs`.")
+            else:
+                yield Finding("note", text, "That may be chance. Score on more `--windows` to be sure.")
+        # A whole number's interval holds both its ends, and so more than its share.
+        is_wide = scores["coverage_80"] > 0.95 and not self.model.schema["counts"]
+        if count >= _ENOUGH_WINDOWS and (is_wide or scores["coverage_80"] < 0.65):
+            text = f"The 80% intervals hold {scores['coverage_80']:.0%} of the actual values."
+            yield Finding(
+                "note", text, "Validation sets their width, so give `--valid` data that is like this."
+            )
+
+    def title(self, row: int) -> str:
+        name = self.examples.series.ids[self.examples.rows[row]] or self.model.schema["layout"].get("target")
+        return f"{isolated(name or 'The series')} from {self._start(row)}"
+
+    def score(self, batch: Any, row: int) -> tuple[Any, str]:
+        name = f"the first forecast, at step {self.network.context} of the window"
+        return lambda outputs: outputs[0, 0, 0], name
+
+    def faded(self, batch: Any, presence: Tensor) -> Any:
+        return batch._replace(lags=batch.lags * presence[:, None, None])
