@@ -35,6 +35,7 @@ PATHS = {
     "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
     "without_functions": "torch._C:DisableTorchFunction",
     "decompositions": "torch._decomp:decomposition_table",
+    "onednn_linear": "torch:ops.mkldnn._linear_pointwise",
     "script_members": "torch._C:_jit_debug_module_iterators",
 }
 
@@ -65,6 +66,13 @@ def is_transformed() -> bool:
         )
     except (TypeError, KeyError):
         return True
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """By the operator that torch.compile uses. Unlike `to_mkldnn`, it copies neither input nor result."""
+    if private.onednn_linear is None:
+        return torch.nn.functional.linear(x, weight, bias)
+    return private.onednn_linear(x, weight, bias, "none", [], "")
 
 
 def may_autocast() -> bool:

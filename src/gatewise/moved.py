@@ -10,6 +10,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+
+def _parts(*names: str) -> dict[str, str]:
+    """Of a pickled task's network only the weights are needed, which a bare module holds as well."""
+    return dict.fromkeys(names, "torch.nn:Module")
+
+
 # module -> name -> the module that has it now, and after a colon its new name if it has one
 MOVED: dict[str, dict[str, str]] = {
     "gatewise.data.lexicon": {"Lexicon": "gatewise.data.text.lexicon"},
@@ -23,25 +29,23 @@ MOVED: dict[str, dict[str, str]] = {
     "gatewise.nn.stock": dict.fromkeys(("RNN", "LSTM", "GRU"), "gatewise.nn"),
     "gatewise.nn.swap": {"_new_accelerated": "gatewise.nn:accelerated_subclass_instance"},
     "gatewise.runtime.stream": {"_restored": "gatewise.moved:_stream"},
-    "gatewise.tasks.attention": {"AttentionNetwork": "gatewise.tasks.seq2seq.network"},
+    "gatewise.tasks.attention": _parts("AttentionNetwork"),
     "gatewise.tasks.classifier": {"Classifier": "gatewise"},
-    "gatewise.tasks.distributions": dict.fromkeys(
-        ("StudentT", "NegativeBinomial"), "gatewise.tasks.forecast.distributions"
-    ),
-    "gatewise.tasks.forecast_network": {"ForecastNetwork": "gatewise.tasks.forecast.network"},
+    "gatewise.tasks.distributions": dict.fromkeys(("StudentT", "NegativeBinomial"), "builtins:object"),
+    "gatewise.tasks.forecast_network": _parts("ForecastNetwork"),
     "gatewise.tasks.forecaster": {"Forecaster": "gatewise"},
-    "gatewise.tasks.history": dict.fromkeys(
-        ("Epoch", "History", "Progress", "Stop"), "gatewise.training.history"
-    ),
-    "gatewise.tasks.language_model": {
-        "LanguageModel": "gatewise",
-        "LanguageNetwork": "gatewise.tasks.lm.estimator",
+    "gatewise.tasks.generation": {"Writer": "gatewise.tasks.lm.generation"},
+    "gatewise.tasks.history": dict.fromkeys(("Epoch", "History", "Progress"), "gatewise.training.history"),
+    "gatewise.tasks.language_model": {"LanguageModel": "gatewise", **_parts("LanguageNetwork")},
+    "gatewise.tasks.regressor": {
+        "Regressor": "gatewise",
+        **_parts("SequenceRegressor", "StepRegressor", "_Steps"),
     },
-    "gatewise.tasks.regressor": {"Regressor": "gatewise"},
     "gatewise.tasks.seq2seq": {"Seq2Seq": "gatewise"},
-    "gatewise.tasks.tagger": {"Tagger": "gatewise"},
-    "gatewise.tasks.text_network": {"TextNetwork": "gatewise.tasks.classify.text_network"},
-    "gatewise.tasks.transcriber": {"Transcriber": "gatewise"},
+    "gatewise.tasks.signal_network": _parts("Scaling", "SignalEncoder", "SignalClassifier"),
+    "gatewise.tasks.tagger": {"Tagger": "gatewise", **_parts("TagNetwork")},
+    "gatewise.tasks.text_network": _parts("TextNetwork"),
+    "gatewise.tasks.transcriber": {"Transcriber": "gatewise", **_parts("SpeechNetwork")},
     "gatewise.tasks.transcription": {"Listener": "gatewise.tasks.transcribe.listener"},
 }
 

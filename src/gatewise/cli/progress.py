@@ -11,6 +11,7 @@ from gatewise.training.history import Epoch, History, Progress, Stop
 _STOP_REASONS: dict[Stop, str] = {
     "epochs": "ran every epoch",
     "converged": "validation stopped improving",
+    "callback": "the callback stopped it",
     "max_time": "reached the time limit",
     "interrupted": "interrupted",
     "diverged": "the loss diverged",

@@ -85,8 +85,9 @@ TASKS = (
 
 
 def load_estimator(path: StrPath, device: str = "cpu") -> Any:
-    kind = ModelFile.read(path).kind
+    stored = ModelFile.read(path)
+    kind = stored.kind
     for task in TASKS:
         if task.kind == kind:
-            return task.estimator_type.load(path, device=device)
+            return task.estimator_type().opened(stored, path, device)
     raise ModelFileError(f"{path} holds a model of kind {kind!r}, not one that `gatewise train` wrote")

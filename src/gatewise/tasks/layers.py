@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import has_torch_function
 
 from gatewise import cells
+from gatewise.compat import onednn_linear
 from gatewise.errors import InputError
 from gatewise.graph.symbol import CellError
 from gatewise.nn import Recurrent
@@ -44,15 +46,15 @@ def as_hx(states: Sequence[Tensor]) -> Any:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `functional.linear`, but large float32 products without a gradient go to oneDNN: twice as fast."""
-    is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled()
-    if is_plain and x.numel() * len(weight) >= _ONEDNN_WORK and torch.backends.mkldnn.is_available():
+    is_plain = (
+        x.is_cpu and x.dtype == torch.float32 and not (torch.is_grad_enabled() or has_torch_function([x]))
+    )
+    if is_plain and x.numel() * len(weight) >= _ONEDNN_WORK:
         # oneDNN keeps memory for each shape that it has seen, so the rows come in few different numbers.
         rows = x.reshape(-1, x.shape[-1])
         spare = -len(rows) % (1 << max(0, len(rows).bit_length() - 3))
         padded = functional.pad(rows, (0, 0, 0, spare)) if spare else rows
-        # The operator that torch.compile uses. Unlike `to_mkldnn`, it copies neither input nor result.
-        product = torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")
-        return product[: len(rows)].unflatten(0, x.shape[:-1])
+        return onednn_linear(padded, weight, bias)[: len(rows)].unflatten(0, x.shape[:-1])
     return functional.linear(x, weight, bias)
 
 
@@ -86,6 +88,9 @@ def maximum_over_time(states: Tensor) -> Tensor:
     """(B, F), at least 0, so that padding with zeros changes nothing.
 
     As `states.max(0).values.relu()`, but torch vectorises the pooling of a channels-last image.
+    A recording gets the plain form.
     """
+    if has_torch_function([states]):
+        return states.amax(0).relu()
     image = states[None].permute(0, 3, 1, 2)
     return functional.max_pool2d(image, (len(states), 1))[0, :, 0].T.relu()

@@ -29,6 +29,8 @@ class Option(NamedTuple):
     per_call: bool = False
     #: Whether it says how to read the data. Its value from training serves only where the data is silent.
     reads: bool = False
+    #: Whether the weights depend on it, so that a run which starts from a model must keep that model's value.
+    fixed: bool = False
 
     def checked(self, name: str, value: Any) -> Any:
         """The value in Python's own types, which can be saved as JSON."""
@@ -130,6 +132,8 @@ OPTIONS = {
     "beam": Option("Hypotheses kept while decoding.", int, within=(1, 64), per_call=True),
     "unidirectional": Option("Read forwards only, so that the model can stream.", bool),
 }
+for _name in ("cell", "hidden_size", "layers", "unit", "source_unit", "unidirectional", "distribution"):
+    OPTIONS[_name] = OPTIONS[_name]._replace(fixed=True)
 
 
 def option_of(declared: Field) -> Option:
@@ -176,6 +180,18 @@ class Settings:
     def filled(self, **defaults: Any) -> Any:
         """With `defaults` for what was left open."""
         return replace(self, **{name: v for name, v in defaults.items() if getattr(self, name) is None})
+
+    def shaped_like(self, earlier: Self) -> Self:
+        """For a run that starts from a model with the settings `earlier`."""
+        kept = {each.name: getattr(earlier, each.name) for each in fields(self) if option_of(each).fixed}
+        for name, was in kept.items():
+            default, asked, had = (
+                getattr(value, "__name__", value)
+                for value in (getattr(type(self), name), getattr(self, name), was)
+            )
+            if asked not in (default, had):
+                raise InputError(f"{name} cannot become {asked}: the model to start from has {had}")
+        return replace(self, **kept)
 
     def for_call(self, options: Mapping[str, Any]) -> Self:
         """For one call of a trained model. It reads the data only as `options` say."""

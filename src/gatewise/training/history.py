@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-Stop = Literal["epochs", "converged", "max_time", "interrupted", "diverged"]
+Stop = Literal["epochs", "converged", "callback", "max_time", "interrupted", "diverged"]
 
 #: A gradient with a larger norm is scaled down to this one.
 MAX_GRADIENT_NORM = 1.0
@@ -38,7 +38,7 @@ class History:
 
     @property
     def is_finished(self) -> bool:
-        return self.stop in ("epochs", "converged")
+        return self.stop in ("epochs", "converged", "callback")
 
     def continues(self, earlier: "History") -> bool:
         """Whether `earlier` is this same run, stopped before its end."""

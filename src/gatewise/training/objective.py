@@ -1,16 +1,15 @@
 """What a task gives the trainer: examples in batches, a loss, validation, and a plan for the run."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from gatewise.data.batches import MAX_BATCH_STEPS, Examples, in_batches
 from gatewise.data.ragged import length_batches
-
-MAX_BATCH_STEPS = 16_384
-_SCORING_ROWS = 256
 
 
 class Loss(NamedTuple):
@@ -26,25 +25,25 @@ class Network(nn.Module):
     def loss(self, batch: Any) -> Loss:
         raise NotImplementedError
 
+    def example_calls(self, steps: int, rows: int) -> dict[str, tuple]:
+        """For each method that prediction calls, valid arguments of these sizes, as NumPy arrays.
 
-class Examples(Protocol):
-    """A task's data, ready for its network."""
-
-    @property
-    def lengths(self) -> np.ndarray:
-        """The steps in each example."""
-
-    def batch(self, rows: np.ndarray) -> Any: ...
+        From them the methods are recorded, and then run without torch. The first is the one to export.
+        """
+        return {}
 
 
-def in_batches(examples: Examples, max_rows: int = _SCORING_ROWS) -> Iterator[tuple[np.ndarray, Any]]:
-    """Each example once, in batches of similar length: their row numbers, and the batch."""
-    for rows in length_batches(examples.lengths, max_rows, MAX_BATCH_STEPS):
-        yield rows, examples.batch(rows)
+def as_tensors(batch: Any) -> Any:
+    """A batch with tensors for its arrays. One that has tensors among its fields already is left as it is."""
+    if isinstance(batch, np.ndarray):
+        return torch.as_tensor(batch)
+    if not isinstance(batch, tuple | list) or any(isinstance(part, Tensor) for part in batch):
+        return batch
+    return getattr(batch, "_make", type(batch))(map(as_tensors, batch))
 
 
 def mean_loss(network: Network, examples: Examples) -> float:
-    losses = [network.loss(batch) for _, batch in in_batches(examples)]
+    losses = [network.loss(as_tensors(batch)) for _, batch in in_batches(examples)]
     return sum(loss.total.item() for loss in losses) / max(1, sum(loss.terms for loss in losses))
 
 
@@ -80,7 +79,7 @@ class Objective:
     def loss(self, batch: Any, share: slice) -> Loss | None:
         """For the rows of `batch` that fall to this process, or None if there are none."""
         rows = batch[share]
-        return self.network.loss(self.training.batch(rows)) if len(rows) else None
+        return self.network.loss(as_tensors(self.training.batch(rows))) if len(rows) else None
 
     def validate(self) -> dict[str, float]:
         """Scores on unseen data. Empty if there is none."""

@@ -7,6 +7,7 @@ number. That is why a resumed run ends with the same weights as an unbroken one.
 import math
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -42,10 +43,11 @@ class Trainer:
         settings: Any,
         progress: Progress | None = None,
         checkpoint: Checkpoint | None = None,
+        callback: Callable[[Epoch], bool | None] | None = None,
     ) -> None:
         self._objective, self._network, self._plan = objective, objective.network, objective.plan
         self._settings, self._checkpoint = settings, checkpoint
-        self._progress = progress or Progress()
+        self._progress, self._callback = progress or Progress(), callback
         self._processes = Processes.current()
         if self._processes.count > 1:
             self._processes.require_same(
@@ -98,16 +100,23 @@ class Trainer:
         stop: Stop | None = None
         for index in range(len(history.losses) - first_step, len(batches)):
             rate = self._rate((number - 1 + (index + 0.5) / len(batches)) / self._settings.epochs)
-            wishes = self._step(batches[index], rate, deadline, interrupted)
-            if wishes is None:
+            stop_flags = self._step(batches[index], rate, deadline, interrupted)
+            if stop_flags is None:
                 return "diverged"
             self._progress.step(number, index + 1, len(batches))
-            stop = "interrupted" if wishes[0] else "max_time" if wishes[1] else None
-            if self._checkpoint and any(wishes):
+            stop = "interrupted" if stop_flags[0] else "max_time" if stop_flags[1] else None
+            if self._checkpoint and any(stop_flags):
                 self._checkpoint.write(history, self._state, self._objective.carried)
             if stop:
                 break
-        return stop if self._validate(started) else "diverged"
+        if not self._validate(started):
+            return "diverged"
+        if self._callback is not None:
+            answer = self._callback(history.epochs[-1])
+            # Only True counts: a callback such as `file.write` returns a number.
+            if any(self._processes.gathered(isinstance(answer, bool | np.bool_) and bool(answer))):
+                return stop or "callback"
+        return stop
 
     def _rate(self, done: float) -> float:
         """The learning rate once this share of the run is done."""
@@ -126,8 +135,8 @@ class Trainer:
         dense, sparse = optimiser.gradients(loss.total if loss else None)
         own = [loss.total.item(), float(loss.terms)] if loss else [0.0, 0.0]
         is_due = self._checkpoint is not None and self._checkpoint.is_due()
-        wishes = interrupted.is_set(), time.monotonic() >= deadline, is_due
-        dense, (total, terms, *votes) = processes.summed(dense, [*own, *map(float, wishes)])
+        stop_flags = interrupted.is_set(), time.monotonic() >= deadline, is_due
+        dense, (total, terms, *votes) = processes.summed(dense, [*own, *map(float, stop_flags)])
         sparse = [processes.summed_rows(*pair) for pair in zip(sparse, optimiser.tables, strict=True)]
         scale = 1 / max(terms, 1)
         if not math.isfinite(total) or not math.isfinite(norm := optimiser.step(dense, sparse, scale, rate)):

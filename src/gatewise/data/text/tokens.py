@@ -143,3 +143,12 @@ def _subword_model(texts: Sequence[str], size: int) -> bytes:
             "characters; raise --vocabulary or use --unit char"
         ) from error
     return model.getvalue()
+
+
+def extended_vocabulary(earlier: Mapping[str, Any] | None, learnt: dict[str, Any]) -> dict[str, Any]:
+    """The `earlier` tokens under their numbers, and then the new ones. Subwords spell any text already."""
+    if earlier is None:
+        return learnt
+    if earlier["unit"] == "subword":
+        return dict(earlier)
+    return {**earlier, "tokens": list(dict.fromkeys([*earlier["tokens"], *learnt["tokens"]]))}

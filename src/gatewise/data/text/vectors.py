@@ -1,7 +1,8 @@
 """Pretrained word vectors from a text file: a word and its numbers on each line, with or without a header."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from typing import TypedDict
 
 import numpy as np
 
@@ -16,6 +17,44 @@ COMMON_WORDS = 100_000
 _MAX_SIZE = 4096
 _MAX_LINE_BYTES = 1 << 18
 _BLOCK_BYTES = 1 << 24
+
+
+class VectorSchema(TypedDict):
+    """What a model notes of its pretrained vectors."""
+
+    words: list[str]
+    size: int
+
+
+class VectorRows:
+    """Finds normalised words in the table of pretrained vectors. Row 0 serves those without one."""
+
+    def __init__(self, schema: VectorSchema) -> None:
+        self._rows = {word: row for row, word in enumerate(schema["words"], 1)}
+
+    def __call__(self, words: Iterable[str]) -> np.ndarray:
+        return np.array([self._rows.get(word, 0) for word in words], np.int64)
+
+
+def learn_vectors(
+    path: StrPath | None, wanted: Iterable[str], earlier: VectorSchema | None = None
+) -> tuple[VectorSchema | None, np.ndarray | None]:
+    """The schema and the table for the file at `path`, if any.
+
+    The `earlier` words keep their rows, as zeros.
+    """
+    if path is None:
+        return earlier, None
+    words, table = read_vectors(path, set(wanted))
+    if earlier is None:
+        return {"words": words, "size": table.shape[1]}, table
+    if table.shape[1] != earlier["size"]:
+        raise InputError(
+            f"{path} has {table.shape[1]} numbers a word, and the model to start from {earlier['size']}"
+        )
+    (new,) = np.nonzero(VectorRows(earlier)(words) == 0)
+    rows = np.pad(table[1 + new], [(1 + len(earlier["words"]), 0), (0, 0)])
+    return {"words": earlier["words"] + [words[at] for at in new], "size": earlier["size"]}, rows
 
 
 def read_vectors(path: StrPath, wanted: Collection[str]) -> tuple[list[str], np.ndarray]:

@@ -122,11 +122,11 @@ class ClassifierView(TaskView):
 class TaggerView(TaskView):
     def __init__(self, model: Any, data: Any, targets: Any, chosen: Any) -> None:
         super().__init__(model, data, targets, chosen)
-        sentences = model._read(data, targets, chosen)
-        self.examples, self.words = model._encoded(sentences), sentences.grouped(sentences.tokens)
-        tags = model._best_tags(self.examples)
-        self.actual, self.predicted = sentences.grouped(sentences.tags), sentences.grouped(tags)
-        labels, numbered = np.unique([sentences.tags, tags], return_inverse=True)
+        results = model._results(data, targets, chosen)
+        self.examples, self.words = results.examples, results.inputs
+        self.actual, self.predicted = results.actual, results.predicted
+        sides = [[tag for own in side for tag in own] for side in (self.actual, self.predicted)]
+        labels, numbered = np.unique(sides, return_inverse=True)
         actual, predicted = numbered.reshape(2, -1)
         self.badness = np.bincount(
             Ragged(actual, self.examples.lengths).rows, actual != predicted, len(self.words)

@@ -13,6 +13,7 @@ from gatewise.report.influence import influence
 from gatewise.report.page import numbers
 from gatewise.report.readings import Reading, recurrent_layers
 from gatewise.report.text import direction, shortened
+from gatewise.training.objective import as_tensors
 
 Picture = dict[str, Any]
 WORST_ROWS = 8
@@ -74,7 +75,7 @@ class TaskView:
         return influence(score, len(reading)), name
 
     def batch(self, row: int) -> Any:
-        return self.examples.batch(np.array([row]))
+        return as_tensors(self.examples.batch(np.array([row])))
 
     def worst(self, count: int = WORST_ROWS) -> list[int]:
         return np.argsort(-np.nan_to_num(self.badness, nan=-np.inf), kind="stable")[:count].tolist()
