@@ -171,6 +171,22 @@ class Learnt(Configurable[SettingsT], Generic[SettingsT, SchemaT]):
             keep_finished_model(path, self.history)
             stored.write(path)
 
+    def export_onnx(self, path: StrPath) -> list[Path]:
+        """Writes the network to `path` as ONNX, and returns the files: decoding may need further ones.
+
+        Its inputs are the fields of `examples(data).batch(rows)` that have their names.
+
+        Example:
+            model.export_onnx("model.onnx")
+        """
+        with naming_extras():
+            from gatewise.tasks.inference.onnx_export import write_graphs
+
+        recorded = self._recording()
+        if not isinstance(recorded, GraphRunner) or not recorded.graphs:
+            raise UnsupportedError(f"the network of this {type(self).__name__} cannot be recorded for ONNX")
+        return write_graphs(dict(recorded.graphs), recorded.weights, path, self._inputs)
+
     @classmethod
     def load(cls, path: StrPath, *, device: str = "cpu", **arguments: Any) -> Self:
         """Opens the model file at `path`, to compute on `device`. `arguments` go to a subclass's constructor.

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import compose, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 from gatewise.export.onnx.writing import OPSET, to_onnx
 from gatewise.graph import views
@@ -85,7 +85,8 @@ class _Writer:
 
     def inlined(self, model: Model, inputs: list[str]) -> list[str]:
         """The outputs of a streamable network that is given `inputs`, states included."""
-        graph = compose.add_prefix_graph(to_onnx(model).graph, next(self._names))
+        graph = to_onnx(model).graph
+        _add_prefix(graph, next(self._names) + "/")
         for value, declared in zip(inputs, graph.input, strict=True):
             sizes = [dim.dim_value or 0 for dim in declared.type.tensor_type.shape.dim]
             self.name(self.add("Reshape", value, sizes), declared.name)
@@ -219,6 +220,17 @@ def graph_to_onnx(graph: Graph, weights: Weights, name: str) -> onnx.ModelProto:
         opset_imports=[helper.make_opsetid("", OPSET)],
         producer_name="gatewise",
     )
+
+
+def _add_prefix(graph: onnx.GraphProto, prefix: str) -> None:
+    """`onnx.compose` misses the names that a Scan's body reads from outside."""
+    for each in (*graph.input, *graph.output, *graph.initializer):
+        each.name = prefix + each.name
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [name and prefix + name for name in names]
+        for attribute in node.attribute:
+            _add_prefix(attribute.g, prefix)
 
 
 def _names_read(node: onnx.NodeProto) -> set[str]:
