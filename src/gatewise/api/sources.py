@@ -16,7 +16,7 @@ from gatewise.capture.roles import Roles
 from gatewise.errors import InputError
 from gatewise.extras import naming_extras
 from gatewise.outputs import StrPath, check_output
-from gatewise.runtime.model import KIND, Model
+from gatewise.runtime.model import KIND, Model, UnsupportedError
 from gatewise.runtime.modelfile import ModelFile
 from gatewise.runtime.stream import ModelStream
 
@@ -84,6 +84,8 @@ def save(source: Any, path: StrPath, *, input_size: int | None = None) -> None:
     tasks = sys.modules.get("gatewise.tasks.estimator")
     if tasks and isinstance(source, tasks.Estimator) and not is_onnx(path):
         source.save(path)
+    elif is_onnx(path) and (task := _unstreamable_task(source)):
+        task.export_onnx(path)
     elif is_onnx(path):
         with naming_extras():
             from gatewise.export.onnx.writing import write_model
@@ -91,6 +93,18 @@ def save(source: Any, path: StrPath, *, input_size: int | None = None) -> None:
         write_model(as_model(source, input_size), path)
     else:
         as_model(source, input_size).save(path)
+
+
+def _unstreamable_task(source: Any) -> Any:
+    """The estimator that `source` is or holds, if its network needs each example whole."""
+    if isinstance(source, str | os.PathLike) and not is_onnx(source):
+        return None if "network" in ModelFile.read(source).config else load(source)
+    try:
+        if hasattr(source, "causal_network"):
+            source.causal_network()
+    except UnsupportedError:
+        return source
+    return None
 
 
 def load(path: StrPath) -> Any:

@@ -262,7 +262,7 @@ class Model:
             if stored.kind != KIND and "network" not in stored.config:
                 raise ModelFileError(
                     f"{path} holds a {stored.kind!r} model that needs each example whole, so it cannot be "
-                    "streamed or exported; gatewise.load opens it"
+                    "streamed or made an object file; gatewise.load opens it"
                 )
             network = stored.config["network"]
             # Views, so that making the weights read-only leaves the file's own arrays as they are.

@@ -227,6 +227,7 @@ def _add_prefix(graph: onnx.GraphProto, prefix: str) -> None:
     for each in (*graph.input, *graph.output, *graph.initializer):
         each.name = prefix + each.name
     for node in graph.node:
+        node.name = prefix + node.name
         for names in (node.input, node.output):
             names[:] = [name and prefix + name for name in names]
         for attribute in node.attribute:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, TypeVar
 
+from gatewise.backends.cpu.system import usable_cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -18,14 +20,12 @@ _worker = threading.local()
 
 def thread_count() -> int:
     """What one piece of work may use: torch's setting where torch is loaded, or `OMP_NUM_THREADS`, or all."""
-    from gatewise.backends.cpu.runtime.threads import cores
-
     if getattr(_worker, "is_one", False):
         return 1
     if "torch" in sys.modules:
         return sys.modules["torch"].get_num_threads()
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return min(int(asked), cores()) if asked.isdecimal() and int(asked) else cores()
+    return min(int(asked), usable_cores()) if asked.isdecimal() and int(asked) else usable_cores()
 
 
 def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
