@@ -33,7 +33,7 @@ def test_a_step_adds_no_launch_while_the_matrices_fit_and_one_each_way_past_that
 
 
 def test_the_size_of_the_recurrent_matrices_picks_the_regime(watcher):
-    for size, frames in ((362, {"tokens", "forward"}), (363, {"tokens"})):
+    for size, frames in ((362, {"row_steps", "forward"}), (363, {"row_steps"})):
         layer = lower(nn.LSTM(1, size).as_stack().layers[0].step).step
         planned = program.forward_program(layer, "float32", False)
         found = [each for phase in program.Phase for each in planned.kernels(phase, 1) if each]
@@ -95,7 +95,7 @@ def test_results_can_be_changed_in_place_and_differentiated_twice():
     assert_close(gradients(layer), gradients(reference))
 
 
-def test_no_tokens_launch_nothing(watcher):
+def test_no_steps_launch_nothing(watcher):
     layer, x = layer_and_input()
     assert not layer(x, lengths=[0, 0])[0].any()
     assert not watcher.launches

@@ -99,7 +99,7 @@ def test_values_that_span_several_tiles(monkeypatch):
 def test_a_batch_with_more_rows_than_processors(monkeypatch, watcher):
     monkeypatch.setattr(program, "_PROCESSORS", 1)
     assert_like_reference("rnn")
-    assert {kernel.rows for kernel in watcher.launches if kernel.frame != "tokens"} == {16}
+    assert {kernel.rows for kernel in watcher.launches if kernel.frame != "row_steps"} == {16}
 
 
 @gatewise.cell(

@@ -12,7 +12,7 @@ Table = NDArray[np.int64]
 class Batch:
     """Rows ranked by falling length: rank r is row `ranked_rows[r]`, which has `ranked_lengths[r]` steps.
 
-    With the tensor flattened to (places, features), `strides` are the distances between a row's steps and
+    With the tensor flattened to (positions, features), `strides` are the distances between a row's steps and
     between rows. They are 0 in a packed sequence, where each step's running rows follow the last step's.
 
     A short ragged call spends much of its time here, so the kernels take lists, and arrays wait for a use.
@@ -22,9 +22,9 @@ class Batch:
         self, shape: tuple[int, ...], strides: tuple[int, int], rows: list[int], lengths: list[int]
     ) -> None:
         self.shape, self.strides, self.ranked_rows, self.ranked_lengths = shape, strides, rows, lengths
-        self.rows, self.steps, self.tokens = len(rows), lengths[0] if rows else 0, sum(lengths)
+        self.rows, self.steps, self.row_steps = len(rows), lengths[0] if rows else 0, sum(lengths)
         self.slots = shape[0] * shape[1] if len(shape) > 1 else shape[0]
-        self.has_padding = self.tokens < self.slots
+        self.has_padding = self.row_steps < self.slots
 
     @classmethod
     def padded(cls, shape: tuple[int, int], batch_first: bool, lengths: list[int]) -> "Batch":
@@ -45,17 +45,17 @@ class Batch:
         return (_small_dense if shape[not batch_first] <= 1024 else _large_dense)(shape, batch_first)
 
     @classmethod
-    def packed(cls, tokens: int, sizes: list[int], order: list[int] | None) -> "Batch":
+    def packed(cls, row_steps: int, sizes: list[int], order: list[int] | None) -> "Batch":
         """The layout of torch's PackedSequence, from its `batch_sizes` and `sorted_indices`."""
         rising, steps = sizes[::-1], len(sizes)
-        if not sizes or rising[0] <= 0 or sum(sizes) != tokens or sorted(rising) != rising:
+        if not sizes or rising[0] <= 0 or sum(sizes) != row_steps or sorted(rising) != rising:
             raise ValueError(
                 "a packed sequence's batch_sizes must be positive, never rise, and add up to its length"
             )
         rows = list(range(sizes[0]))
         if order is not None and sorted(order) != rows:
             raise ValueError("a packed sequence's sorted_indices must hold each row once")
-        return cls((tokens,), (0, 0), order or rows, [steps - bisect_right(rising, row) for row in rows])
+        return cls((row_steps,), (0, 0), order or rows, [steps - bisect_right(rising, row) for row in rows])
 
     @cached_property
     def order(self) -> Table:
@@ -70,7 +70,7 @@ class Batch:
         """The rows that reach each step, and a last 0."""
         return self.rows - np.searchsorted(self.lengths[::-1], np.arange(self.steps + 1), side="right")
 
-    def place(self, steps: Table, rows: Table) -> Table:
+    def position(self, steps: Table, rows: Table) -> Table:
         """Where these steps of these ranked rows lie."""
         if len(self.shape) == 1:
             return (self.sizes.cumsum() - self.sizes)[steps] + rows
@@ -78,14 +78,14 @@ class Batch:
 
     @cached_property
     def grid(self) -> tuple[Table, Table]:
-        """The step and the ranked row of each token, step by step."""
+        """The step and the ranked row of each row-step, step by step."""
         steps = np.repeat(np.arange(self.steps), self.sizes[:-1])
-        return steps, np.arange(self.tokens) - (self.sizes.cumsum() - self.sizes)[steps]
+        return steps, np.arange(self.row_steps) - (self.sizes.cumsum() - self.sizes)[steps]
 
     def positions(self, *, reverse: bool = False) -> Table:
-        """Where the tokens of `grid` lie. In reverse, each row starts from its own last step."""
+        """Where the row-steps of `grid` lie. In reverse, each row starts from its own last step."""
         steps, rows = self.grid
-        return self.place(self.lengths[rows] - 1 - steps if reverse else steps, rows)
+        return self.position(self.lengths[rows] - 1 - steps if reverse else steps, rows)
 
 
 def _dense(shape: tuple[int, int], batch_first: bool) -> Batch:

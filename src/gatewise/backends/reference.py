@@ -113,7 +113,7 @@ def scan(
         return torch.as_tensor(table, device=like.device)
 
     order, positions = index(batch.order), index(batch.positions(reverse=reverse))
-    # Without tokens, one step over no rows still ties the results to the parameters for autograd.
+    # Without row-steps, one step over no rows still ties the results to the parameters for autograd.
     sizes = batch.sizes[:-1].tolist() or [0]
     fixed = {
         node: tensor.reshape(node.shape) for node, tensor in zip(step.parameters, parameters, strict=True)
@@ -150,9 +150,9 @@ def scan(
 
     outputs = []
     for parts, node in zip(collected, step.outputs, strict=True):
-        tokens = torch.cat(parts).reshape(batch.tokens, node.size)
-        blank = tokens.new_zeros(batch.slots, node.size)
-        outputs.append(blank.index_copy(0, positions, tokens).reshape(*batch.shape, node.size))
+        joined = torch.cat(parts).reshape(batch.row_steps, node.size)
+        blank = joined.new_zeros(batch.slots, node.size)
+        outputs.append(blank.index_copy(0, positions, joined).reshape(*batch.shape, node.size))
     unsorted = index(batch.order.argsort())
     finals = [
         torch.cat([last, *reversed(rest)])[unsorted].reshape(state.shape)

@@ -192,7 +192,7 @@ class Layer(torch.nn.Module):
         if prepared := recall(key, tensors):
             batch = packed_batch(input, lengths) if is_packed else padded_batch(x, self.batch_first, lengths)
             initial = [state.contiguous() for state in given if state.shape[1] == batch.rows]
-            if len(initial) == len(given) and batch.tokens:
+            if len(initial) == len(given) and batch.row_steps:
                 y, states = prepared.run(
                     batch,
                     x.contiguous(),

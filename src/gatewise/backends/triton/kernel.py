@@ -1,4 +1,4 @@
-"""Whole kernels: stages of a plan inside a loop over time, or inside one over a range of tokens.
+"""Whole kernels: stages of a plan inside a loop over time, or inside one over a range of row-steps.
 
 A program owns some rows of one direction and never reads what another writes in the same launch. Its threads
 hand values to each other through memory, so a barrier stands between a store and any load of it.
@@ -25,18 +25,18 @@ from gatewise.graph.planning.schedule import Loop, Stage
 # 256 threads may each have all 255 registers.
 OPTIONS = {"num_warps": 8, "num_stages": 3, "enable_fp_fusion": True}
 INTEGERS = ("rows", "directions", "first", "count", "step")
-TABLES = ("lengths", "starts", "following", "places", "sequences")
+TABLES = ("lengths", "starts", "following", "positions", "sequences")
 # CUDA passes 4 KB of arguments to a kernel.
 MOST_TENSORS = 480
 
 _SLOTS = {
-    Slot.TOKEN: "token",
-    Slot.FOLLOWING: "tl.load(following + token, live, 0)",
+    Slot.ROW_STEP: "row_step",
+    Slot.FOLLOWING: "tl.load(following + row_step, live, 0)",
     Slot.BEFORE: "(time % 2 * rows + lane)",
     Slot.AFTER: "((time + 1) % 2 * rows + lane)",
     Slot.LANE: "lane",
-    Slot.PLACE: "tl.load(places + token * directions + direction, live, 0)",
-    Slot.SEQUENCE: "tl.load(sequences + token, live, 0)",
+    Slot.POSITION: "tl.load(positions + row_step * directions + direction, live, 0)",
+    Slot.SEQUENCE: "tl.load(sequences + row_step, live, 0)",
     Slot.SHARED: "0",
 }
 
@@ -54,19 +54,19 @@ _OVER_TIME = """\
     while done < steps:
         time = {time}
         live = time < length
-        token = tl.load(starts + time) + lane
+        row_step = tl.load(starts + time) + lane
 {body}
         done += 1
 """
-_OVER_TOKENS = """\
+_OVER_ROW_STEPS = """\
     time = step
     while top < count:
         live = top + tl.arange(0, {rows:d}) < count
-        token = first + top + tl.arange(0, {rows:d})
+        row_step = first + top + tl.arange(0, {rows:d})
 {body}
         top += tl.num_programs(0) * {rows:d}
 """
-_FRAMES = {"forward": _OVER_TIME, "backward": _OVER_TIME, "tokens": _OVER_TOKENS}
+_FRAMES = {"forward": _OVER_TIME, "backward": _OVER_TIME, "row_steps": _OVER_ROW_STEPS}
 
 
 def is_interpreted() -> bool:
@@ -105,7 +105,7 @@ def _emit_stages(source: Source, layout: Layout, stages: Sequence[Stage], precis
 
 
 class Kernel:
-    """`frame` is "forward" or "backward" through time, or "tokens". A program takes `rows` at once."""
+    """`frame` is "forward" or "backward" through time, or "row_steps". A program takes `rows` at once."""
 
     def __init__(
         self, layout: Layout, stages: Sequence[Stage], frame: str, rows: int, precision: str

@@ -1,7 +1,7 @@
 """A plan as launches.
 
 While its matrices fit the GPU's caches, a phase that goes through time is one launch. Past that, each step
-is torch's product and a fused kernel. What needs no earlier step is done that way for all tokens at once.
+is torch's product and a fused kernel. What needs no earlier step is done that way for all row-steps at once.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -11,13 +11,13 @@ from math import prod
 import torch
 from torch import Tensor
 
+from gatewise.backends.triton.batch_tables import BatchTables
 from gatewise.backends.triton.kernel import Kernel
 from gatewise.backends.triton.layout import Layout, Slot
 from gatewise.backends.triton.loops import TILE, reduced_axis
 from gatewise.backends.triton.operations import OPERATIONS
 from gatewise.backends.triton.products import Packed, operand_type
 from gatewise.backends.triton.source import power_of_two
-from gatewise.backends.triton.tokens import Tokens
 from gatewise.graph.node import Node
 from gatewise.graph.ops import Op
 from gatewise.graph.planning.plan import Plan, plan_backward, plan_forward
@@ -25,15 +25,15 @@ from gatewise.graph.planning.saving import choose_saved
 from gatewise.graph.planning.schedule import Call, Loop, Mode, Phase, Stage
 from gatewise.graph.step import Step
 
-Memory = dict[Hashable, Tensor]
+Tensors = dict[Hashable, Tensor]
 
 # Every program reads all of a step's matrices. Past this, that is likely to take longer than two launches.
 ONE_LAUNCH_BYTES = 2 << 20
-# Tokens in work at a time in the phases that take them all. Each needs scratch of its own.
+# Row-steps in work at a time in the phases that take them all. Each needs scratch of its own.
 LANES = 2048
 # Few rows a program spread a batch over more processors, until there are no idle ones left.
 _FEW_ROWS, _MANY_ROWS, _PROCESSORS = 4, 16, 128
-# Within a token's value, offsets are 32-bit.
+# Within a row-step's value, offsets are 32-bit.
 _MOST_VALUES = 1 << 30
 
 
@@ -86,7 +86,7 @@ class Program:
         stages, whole = self.plan.schedule.stages[phase], self.is_one_launch(phase)
         if not (whole and stages):
             return [
-                self._kernel((phase, index), [stage], "tokens", _filling_rows([stage]))
+                self._kernel((phase, index), [stage], "row_steps", _filling_rows([stage]))
                 if stage.loops
                 else None
                 for index, stage in enumerate(stages)
@@ -101,42 +101,44 @@ class Program:
             self._kernels[key, rows] = Kernel(self.layout, stages, frame, rows, self.precision)
         return self._kernels[key, rows]
 
-    def run(self, tokens: Tokens, memory: Memory) -> None:
+    def run(self, tables: BatchTables, memory: Tensors) -> None:
         """`memory` has the tensor of each home in the layout, and of each parameter."""
         for phase, stages in self.plan.schedule.stages.items():
-            kernels = self.kernels(phase, tokens.rows * tokens.directions)
+            kernels = self.kernels(phase, tables.rows * tables.directions)
             if kernels and kernels[0] and self.is_one_launch(phase):
                 for packed in self._matrices(phase):
                     memory[packed] = packed.pack(memory[packed.weight], self.precision)
-                _launch(kernels[0], tokens, memory, tokens.rows, 0, 0, 0)
+                _launch(kernels[0], tables, memory, tables.rows, 0, 0, 0)
                 continue
-            spans, most = list(enumerate(tokens.steps)), tokens.rows
+            spans, most = list(enumerate(tables.steps)), tables.rows
             if phase in (Phase.BEFORE, Phase.AFTER):
-                spans, most = [(0, (0, tokens.count))], LANES
+                spans, most = [(0, (0, tables.count))], LANES
             for step, (first, count) in reversed(spans) if phase == Phase.BACKWARD else spans:
                 for stage, kernel in zip(stages, kernels, strict=True):
                     if kernel:
-                        _launch(kernel, tokens, memory, min(count, most), first, count, step)
+                        _launch(kernel, tables, memory, min(count, most), first, count, step)
                     for product in stage.products:
-                        self._multiply(product, tokens, memory, first, count, step)
+                        self._multiply(product, tables, memory, first, count, step)
 
-    def matrix(self, node: Node, tokens: Tokens, memory: Memory, first: int, count: int, step: int) -> Tensor:
-        """(directions, count, width): a vector's values for the tokens from `first` on, without a copy."""
+    def matrix(
+        self, node: Node, tables: BatchTables, memory: Tensors, first: int, count: int, step: int
+    ) -> Tensor:
+        """(directions, count, width): a vector's values for the row-steps from `first` on, without a copy."""
         home, slot, offset = self.layout.locate(node)
         starts = {
-            Slot.TOKEN: first,
-            Slot.BEFORE: step % 2 * tokens.rows,
-            Slot.AFTER: (step + 1) % 2 * tokens.rows,
+            Slot.ROW_STEP: first,
+            Slot.BEFORE: step % 2 * tables.rows,
+            Slot.AFTER: (step + 1) % 2 * tables.rows,
         }
         tensor, start = memory[home], starts.get(slot, 0)
-        distance = 0 if slot is Slot.SHARED else tokens.directions * home.size
-        shape, strides = (tokens.directions, count, node.size), (home.size, distance, 1)
+        distance = 0 if slot is Slot.SHARED else tables.directions * home.size
+        shape, strides = (tables.directions, count, node.size), (home.size, distance, 1)
         return tensor.as_strided(shape, strides, tensor.storage_offset() + start * distance + offset)
 
-    def _multiply(self, product: Call, tokens: Tokens, memory: Memory, *span: int) -> None:
+    def _multiply(self, product: Call, tables: BatchTables, memory: Tensors, *span: int) -> None:
         x, weight, *addends = product.node.args
         left, out, *added = (
-            self.matrix(node, tokens, memory, *span) for node in (x, *product.targets, *addends)
+            self.matrix(node, tables, memory, *span) for node in (x, *product.targets, *addends)
         )
         right = Packed(weight, product.node.product.transposed).view(memory[weight])
         if added:
@@ -153,9 +155,9 @@ def _filling_rows(stages: Sequence[Stage]) -> int:
     return min(max(TILE // 4 // power_of_two(largest), 1), _MANY_ROWS)
 
 
-def _launch(kernel: Kernel, tokens: Tokens, memory: Memory, lanes: int, *span: int) -> None:
-    grid = (-(-lanes // kernel.rows), tokens.directions)
-    kernel.launch(grid, (tokens.rows, tokens.directions, *span), tokens.tables, memory)
+def _launch(kernel: Kernel, tables: BatchTables, memory: Tensors, lanes: int, *span: int) -> None:
+    grid = (-(-lanes // kernel.rows), tables.directions)
+    kernel.launch(grid, (tables.rows, tables.directions, *span), tables.arguments, memory)
 
 
 saved_values = lru_cache(maxsize=512)(choose_saved)

@@ -21,7 +21,7 @@ class ReferenceLaunch(NamedTuple):
 
 
 class KernelLaunch(ABC):
-    """A job with at least one token, on a back end that has a backward pass of its own."""
+    """A job with at least one row-step, on a back end that has a backward pass of its own."""
 
     job: Job
 

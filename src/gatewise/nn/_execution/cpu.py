@@ -42,7 +42,7 @@ def _room(size: int, like: Tensor) -> Tensor:
 
 
 class CpuLaunch(KernelLaunch):
-    """A job with at least one token, ready to run on the kernels with a type and a number of threads."""
+    """A job with at least one row-step, ready to run on the kernels with a type and a number of threads."""
 
     def __init__(self, job: Job, dtype: torch.dtype, threads: int) -> None:
         step, batch, directions, _, bfloat16, length, reverse = self.job = job

@@ -61,7 +61,7 @@ def launch_for(job: Job, tensors: Sequence[Any], backend: str | None = None) -> 
 
         fixed = job._replace(step=with_length(job.step, job.length), length=0)
         launch = _lowered(fixed, lambda own: TritonLaunch(own, x))
-        return launch if job.batch.tokens and are_plain(tensors) else ReferenceLaunch(job)
-    if backend is None and job.batch.tokens and fits_cpu_kernels(x) and are_plain(tensors):
+        return launch if job.batch.row_steps and are_plain(tensors) else ReferenceLaunch(job)
+    if backend is None and job.batch.row_steps and fits_cpu_kernels(x) and are_plain(tensors):
         return cpu_launch(job, x.dtype, torch.get_num_threads())
     return ReferenceLaunch(job)

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gatewise.backends.triton.batch_tables import batch_tables
 from gatewise.backends.triton.kernel import is_interpreted
-from gatewise.backends.triton.passes import Passes
-from gatewise.backends.triton.tokens import tokens_of
+from gatewise.backends.triton.run import TritonRun
 from gatewise.graph.node import Node
 from gatewise.nn._execution.autograd import KernelLaunch
 from gatewise.nn._execution.job import Job
 
 
 class TritonLaunch(KernelLaunch):
-    """A job for the device of `x`. Running it takes at least one token."""
+    """A job for the device of `x`. Running it takes at least one row-step."""
 
     def __init__(self, job: Job, x: Tensor) -> None:
         if x.dtype is not torch.float32:
@@ -39,7 +39,7 @@ class TritonLaunch(KernelLaunch):
         self, tensors: Sequence[Any], saving: bool, checked: bool = False
     ) -> tuple[list[Tensor], Any]:
         with self._on_device():
-            outputs, finals, saved = self._passes(tensors).forward(saving)
+            outputs, finals, saved = self._triton_run(tensors).forward(saving)
         results = [output.view(*self.job.batch.shape, output[0].numel()) for output in outputs]
         results += [
             _state_out(final, shape) for final, shape in zip(finals, self.job.state_shapes, strict=True)
@@ -64,10 +64,8 @@ class TritonLaunch(KernelLaunch):
             shape = (batch.slots, directions, node.size)
             of_outputs.append(saved.new_zeros(shape) if gradient is None else self._dense(gradient, shape))
         with self._on_device():
-            passes = self._passes(tensors)
-            of_states, found = passes.backward(
-                saved, of_outputs, self._states_in(gradients[outputs:]), wanted
-            )
+            run = self._triton_run(tensors)
+            of_states, found = run.backward(saved, of_outputs, self._states_in(gradients[outputs:]), wanted)
         results: list[Tensor | None] = [
             _state_out(gradient, tensor.shape) if need else None
             for gradient, tensor, need in zip(of_states, tensors, needed, strict=False)
@@ -108,14 +106,14 @@ class TritonLaunch(KernelLaunch):
         parts = [self._dense(side, (slots, 1, node.size)) for side in sides]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
-    def _passes(self, tensors: Sequence[Any]) -> Passes:
+    def _triton_run(self, tensors: Sequence[Any]) -> TritonRun:
         step, batch, directions, *_ = self.job
         leaves = [
             self._leaf(node, tensors[self.states + index :: len(self.leaves)])
             for index, node in enumerate(self.leaves)
         ]
-        tokens = tokens_of(batch, (self.job.reverse, True)[:directions], self.device)
-        return Passes(step, tokens, self.precision, leaves, self._states_in(tensors))
+        tables = batch_tables(batch, (self.job.reverse, True)[:directions], self.device)
+        return TritonRun(step, tables, self.precision, leaves, self._states_in(tensors))
 
 
 def _state_out(state: Tensor, shape: Sequence[int]) -> Tensor:

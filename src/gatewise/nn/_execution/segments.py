@@ -35,7 +35,7 @@ class Segments:
         self.flags = [sequences.per_step(resets, "resets", 1)]
         # Whether segments start from anything but the cell's initial state.
         self.given = reset_state is not None or (directions == 2 and hx[0] is not None)
-        self.reset_states = None if reset_state is None else self._by_token(reset_state, count)
+        self.reset_states = None if reset_state is None else self._by_row_step(reset_state, count)
         if directions == 2:
             self._prepare_reverse()
 
@@ -44,12 +44,12 @@ class Segments:
         return self.sequences.grid()
 
     def _of_rows(self, state: Tensor, size: int) -> Tensor:
-        """One direction's (rows, ...) as (tokens, size)."""
-        tokens, rows, _ = self._grid
-        return state.reshape(-1, size).index_select(0, self.sequences.ungrid(rows.expand_as(tokens)))
+        """One direction's (rows, ...) as (row-steps, size)."""
+        positions, rows, _ = self._grid
+        return state.reshape(-1, size).index_select(0, self.sequences.ungrid(rows.expand_as(positions)))
 
-    def _by_token(self, given: Any, count: int) -> list[list[Tensor]]:
-        """For each state, and each layer and direction, (tokens, size)."""
+    def _by_row_step(self, given: Any, count: int) -> list[list[Tensor]]:
+        """For each state, and each layer and direction, (row-steps, size)."""
         sequences, shapes = self.sequences, self.traced.state_shapes
         states, sizes = (
             state_list(given, len(shapes), "reset_state"),
@@ -68,15 +68,17 @@ class Segments:
 
     def _prepare_reverse(self) -> None:
         """In reverse a segment starts at its last step, from what its first step was given."""
-        tokens, _, lengths = self._grid
+        positions, _, lengths = self._grid
         flags, steps = (
-            self.flags[0].flatten()[tokens],
-            torch.arange(tokens.shape[0], device=tokens.device)[:, None],
+            self.flags[0].flatten()[positions],
+            torch.arange(positions.shape[0], device=positions.device)[:, None],
         )
         ends = torch.where(steps == lengths - 1, float(self.given), flags.roll(-1, 0))
         self.flags.append(self.sequences.ungrid(ends).reshape(self.flags[0].shape))
         if self.given:
-            self._opening = self.sequences.ungrid(tokens.gather(0, (steps * flags.bool()).cummax(0).values))
+            self._opening = self.sequences.ungrid(
+                positions.gather(0, (steps * flags.bool()).cummax(0).values)
+            )
 
     def inputs(self, index: int, direction: int) -> dict[str, Tensor]:
         """The inputs that `with_resets` adds, for the layer and direction at `index` of the states."""

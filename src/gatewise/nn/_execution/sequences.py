@@ -118,24 +118,24 @@ class Sequences:
         return (self.batch.shape[1 - self.row_axis],) if self.unbatched else self.batch.shape
 
     def grid(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The tokens' numbers as (steps, rows); and for each of its columns, the row and its length."""
+        """The row-steps' positions as (steps, rows); and for each of its columns, the row and its length."""
         batch, device = self.batch, self.data.device
         if self.packing is not None:
-            places = batch.place(np.arange(batch.steps)[:, None], np.arange(batch.rows)).clip(
+            table = batch.position(np.arange(batch.steps)[:, None], np.arange(batch.rows)).clip(
                 max=batch.slots - 1
             )
-            tokens, rows, lengths = (
-                torch.tensor(t, device=device) for t in (places, batch.order, batch.lengths)
+            positions, rows, lengths = (
+                torch.tensor(t, device=device) for t in (table, batch.order, batch.lengths)
             )
-            return tokens, rows, lengths
-        tokens = torch.arange(batch.shape[0] * batch.shape[1], device=device).reshape(batch.shape)
-        tokens, rows = tokens.transpose(1, self.row_axis), torch.arange(batch.rows, device=device)
+            return positions, rows, lengths
+        positions = torch.arange(batch.shape[0] * batch.shape[1], device=device).reshape(batch.shape)
+        positions, rows = positions.transpose(1, self.row_axis), torch.arange(batch.rows, device=device)
         if self.lengths is None:
-            return tokens, rows, torch.full_like(rows, tokens.shape[0])
-        return tokens, rows, length_tensor(self.lengths, batch.rows).to(device)
+            return positions, rows, torch.full_like(rows, positions.shape[0])
+        return positions, rows, length_tensor(self.lengths, batch.rows).to(device)
 
     def ungrid(self, values: Tensor) -> Tensor:
-        """Values laid out like `grid`, as (tokens,)."""
+        """Values laid out like `grid`, as (row-steps,)."""
         if self.packing is not None:
             steps, rows = self.batch.grid
             return values[steps, rows]

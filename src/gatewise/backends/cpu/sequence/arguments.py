@@ -35,7 +35,7 @@ class Header(IntEnum):
     STEP_STRIDE = auto()  # the `strides` of a `Batch`
     ROW_STRIDE = auto()
     GROUP_TABLE = auto()  # the first chunk of each group, and the number of chunks
-    CHUNK_TABLE = auto()  # for each chunk: first row, rows, tokens, and where its saved values start
+    CHUNK_TABLE = auto()  # for each chunk: first row, rows, row-steps, and where its saved values start
     ORDER = auto()  # the `ranked_rows` of a `Batch`
     LENGTHS = auto()  # its `ranked_lengths`
     LENGTH = auto()  # the step's dynamic length

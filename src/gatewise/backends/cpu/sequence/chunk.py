@@ -1,7 +1,7 @@
 """Code that takes one chunk of rows through time, forwards and backwards.
 
 Rows are sorted by length, so the rows still running at a step are always the first ones. The reverse
-direction differs only in where its tokens lie: each row starts from its own last step.
+direction differs only in where its row-steps lie: each row starts from its own last step.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ class Chunk:
         self.states, self.direction = worker.plan.step.states, direction
         self.is_forward = (direction + header.word(Header.REVERSE)).equals(0)
         entry = header.address(Header.CHUNK_TABLE).words(4 * index)
-        self.first, self.rows, self.tokens, saved = (entry.word(field) for field in range(4))
+        self.first, self.rows, self.row_steps, saved = (entry.word(field) for field in range(4))
         self.saved = header.address(Header.SAVED) + (direction * header.word(Header.SAVED_FLOATS) + saved)
         self.positions = positions
         self.order, self.lengths = positions.order.words(self.first), positions.lengths.words(self.first)
@@ -32,12 +32,12 @@ class Chunk:
         return (self.positions.running(step) - self.first).at_least(0).at_most(self.rows)
 
     def _list_positions(self, start: Value, stop: Value) -> None:
-        token = self.code.variable(0)
+        row_step = self.code.variable(0)
         with self.code.loop(start, stop) as step, self.code.loop(0, self._running(step)) as row:
             time = self.is_forward.select(step, self.lengths.word(row) - 1 - step)
-            self.worker.positions.words(token.get()).store(self.positions.position(time, self.first + row))
-            self.worker.rows.words(token.get()).store(self.order.word(row))
-            token.set(token.get() + 1)
+            self.worker.positions.words(row_step.get()).store(self.positions.position(time, self.first + row))
+            self.worker.rows.words(row_step.get()).store(self.order.word(row))
+            row_step.set(row_step.get() + 1)
 
     def _each_state(self, count: Value, body: Callable[[int, int, Index], None], start: Index = 0) -> None:
         """For those of this thread's share of `count` rows that are not before `start`."""
@@ -74,7 +74,7 @@ class Chunk:
 
     def _checkpoint(self, block: Value) -> Callable[[int], Rows]:
         width = self.memory.state_width
-        start = self.saved + (self.tokens * self.memory.saved_width + (block - 1) * self.rows * width)
+        start = self.saved + (self.row_steps * self.memory.saved_width + (block - 1) * self.rows * width)
         return lambda index: Rows(start + self.memory.state_offsets[index], width)
 
     def _copy_states(self, count: Value, to: Callable[[int], Rows], of: Callable[[int], Rows]) -> None:
@@ -89,32 +89,32 @@ class Chunk:
     def _advance(
         self, steps: tuple[Value, Value], done: Value, count: Value, finals: Sequence[Pointer]
     ) -> None:
-        """Run a block of `count` tokens forwards; `done` tokens come before it."""
+        """Run a block of `count` row-steps forwards; `done` row-steps come before it."""
         self._list_positions(*steps)
         self.worker.saved = self.saved + done * self.memory.saved_width
         self.group.wait()
         self.worker.run_whole(Phase.BEFORE, count)
-        token = self.code.variable(0)
+        row_step = self.code.variable(0)
         with self.code.loop(*steps) as step:
-            first, rows = token.get(), self._running(step)
+            first, rows = row_step.get(), self._running(step)
             self.worker.run(Phase.FORWARD, first, rows, step)
             if finals:
                 self._hand_over(finals, first + rows, rows, step + 1)
             self.group.wait()
-            token.set(first + rows)
+            row_step.set(first + rows)
 
     def forward(self, initial: Sequence[Pointer], finals: Sequence[Pointer], *, saving: bool) -> None:
         code, block = self.code, self.memory.block
         self._read_states(initial, self.worker.plan.step.initial, self._history(0))
         self._hand_over(finals, 0, self.rows, 0)
-        step, token = code.variable(0), code.variable(0)
+        step, row_step = code.variable(0), code.variable(0)
         with code.while_(lambda: step.get() < self.steps):
-            start, done = step.get(), token.get()
+            start, done = step.get(), row_step.get()
             following = done // block + 1
-            with code.while_(lambda: (step.get() < self.steps) & (token.get() < following * block)):
-                token.set(token.get() + self._running(step.get()))
+            with code.while_(lambda: (step.get() < self.steps) & (row_step.get() < following * block)):
+                row_step.set(row_step.get() + self._running(step.get()))
                 step.set(step.get() + 1)
-            count = token.get() - done
+            count = row_step.get() - done
             self._advance((start, step.get()), done, count, finals)
             self.worker.run_whole(Phase.AFTER, count)
             running = self._running(step.get())
@@ -137,23 +137,23 @@ class Chunk:
             self._read_states(
                 final_gradients, [0.0] * len(self.states), lambda index: worker.carry(index, parity)
             )
-        step, token = code.variable(self.steps), code.variable(self.tokens)
+        step, row_step = code.variable(self.steps), code.variable(self.row_steps)
         with code.while_(lambda: step.get() > 0):
-            stop, end = step.get(), token.get()
+            stop, end = step.get(), row_step.get()
 
             def earlier() -> Value:
-                return token.get() - self._running((step.get() - 1).at_least(0))
+                return row_step.get() - self._running((step.get() - 1).at_least(0))
 
             index = earlier() // block
             with code.while_(lambda: earlier() >= index * block):
-                token.set(earlier())
+                row_step.set(earlier())
                 step.set(step.get() - 1)
-            start, count = step.get(), end - token.get()
+            start, count = step.get(), end - row_step.get()
             with code.if_(index.equals(0)):
                 self._read_states(initial, worker.plan.step.initial, self._history(0))
             with code.if_(index > 0):
                 self._copy_states(self._running(start), self._history(0), self._checkpoint(index))
-            self._advance((start, stop), token.get(), count, ())
+            self._advance((start, stop), row_step.get(), count, ())
             self._backward_steps((start, stop), count)
             worker.run_whole(Phase.AFTER, count)
             worker.add_weight_gradients(count, gradients, fresh.get())
@@ -170,10 +170,10 @@ class Chunk:
         self._write_states(self.rows, initial_gradients, lambda index: worker.carry(index, 0))
 
     def _backward_steps(self, steps: tuple[Value, Value], count: Value) -> None:
-        token = self.code.variable(count)
+        row_step = self.code.variable(count)
         with self.code.loop(*steps) as passed:
             step = steps[0] + steps[1] - 1 - passed
             rows = self._running(step)
-            token.set(token.get() - rows)
-            self.worker.run(Phase.BACKWARD, token.get(), rows, step)
+            row_step.set(row_step.get() - rows)
+            self.worker.run(Phase.BACKWARD, row_step.get(), rows, step)
             self.group.wait()

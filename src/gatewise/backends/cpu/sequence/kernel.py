@@ -112,7 +112,7 @@ class Program:
 
     def kernel(self, batch: Batch, kind: Pass, wanted: tuple[bool, ...] = ()) -> Kernel:
         """`wanted` says which of the step's inputs and parameters need a gradient."""
-        packs = batch.tokens > _UNPACKED
+        packs = batch.row_steps > _UNPACKED
         kernel = self._kernels.get((kind, packs, wanted))
         if kernel is None:
             step = self.step

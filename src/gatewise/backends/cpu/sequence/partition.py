@@ -17,7 +17,7 @@ _BEFORE_WORDS = array("q", [0] * Header.TOGETHER)
 
 
 class Costs(NamedTuple):
-    """What a step asks for, in floats and multiply-adds for each token."""
+    """What a step asks for, in floats and multiply-adds for each row-step."""
 
     work: int
     matrices: int
@@ -43,8 +43,8 @@ class Partition:
     ) -> None:
         lengths, block, rows = batch.ranked_lengths, costs.block, batch.rows
         running = rows if lengths[-1] else lengths.index(0)
-        # A short call is bound by reading the weights, which takes as long as a few tokens do.
-        work = directions * (batch.tokens * costs.work + 4 * costs.matrices)
+        # A short call is bound by reading the weights, which takes as long as a few row-steps do.
+        work = directions * (batch.row_steps * costs.work + 4 * costs.matrices)
         threads = min(threads, work // _WORK_PER_THREAD) or 1
         groups = min(running, threads if threads % directions else threads // directions)
         together = threads > 1 and _better_together(batch, directions, threads, groups, costs, config)
@@ -65,10 +65,12 @@ class Partition:
                 size = min(block, round_up(-(-size // -(-size // most_rows)), config.tile_rows))
             for first in range(low, high, size):
                 end = min(first + size, high)
-                tokens = before[end] - before[first]
-                chunk_table += (first, end - first, tokens, saved)
-                checkpoints = (tokens - 1) // block * (end - first) if tokens else 0
-                saved += round_up(tokens * costs.saved_width + checkpoints * costs.state_width, config.line)
+                row_steps = before[end] - before[first]
+                chunk_table += (first, end - first, row_steps, saved)
+                checkpoints = (row_steps - 1) // block * (end - first) if row_steps else 0
+                saved += round_up(
+                    row_steps * costs.saved_width + checkpoints * costs.state_width, config.line
+                )
             group_table.append(len(chunk_table) // 4)
         self.saved_floats = directions * saved + config.line
 
@@ -95,7 +97,7 @@ def _better_together(
     batch: Batch, directions: int, threads: int, groups: int, costs: Costs, config: KernelConfig
 ) -> bool:
     """Whether to split each step's units, at the price of barriers, rather than the rows."""
-    rows = batch.tokens / batch.steps
+    rows = batch.row_steps / batch.steps
     if rows * costs.recurrent_work < threads * _WORK_PER_BARRIER:
         return False
     if groups * directions < threads:
@@ -106,11 +108,11 @@ def _better_together(
     # Narrower vectors ask for them more slowly, and so mind the next cache less.
     room = config.target.l2_bytes * 64 // config.target.vector_bytes
     outgrows_cache = config.slots(costs.recurrent_matrices) * config.itemsize > room
-    return outgrows_cache or batch.tokens < 64 * groups or rows < 3 * groups
+    return outgrows_cache or batch.row_steps < 64 * groups or rows < 3 * groups
 
 
 def _balanced(before: list[int], running: int, groups: int) -> list[int]:
-    """Row boundaries that give the groups equal tokens, and each at least one."""
+    """Row boundaries that give the groups equal row-steps, and each at least one."""
     bounds = [0]
     for group in range(1, groups):
         goal = before[-1] * group / groups

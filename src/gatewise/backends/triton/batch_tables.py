@@ -8,19 +8,19 @@ import torch
 from gatewise.backends.batch import Batch
 
 
-class Tokens:
-    """Tokens are numbered step by step: step t of the r-th longest row is `starts[t] + r`."""
+class BatchTables:
+    """Row-steps are numbered step by step: step t of the r-th longest row is `starts[t] + r`."""
 
     def __init__(self, batch: Batch, reverse: tuple[bool, ...], device: torch.device) -> None:
         self.rows, self.count, self.slots, self.directions = (
             batch.rows,
-            batch.tokens,
+            batch.row_steps,
             batch.slots,
             len(reverse),
         )
         sizes, lengths, order = (np.asarray(table) for table in (batch.sizes, batch.lengths, batch.order))
         starts = sizes.cumsum() - sizes
-        # The first token and the number of rows of each step.
+        # The first row-step and the number of rows of each step.
         self.steps: list[tuple[int, int]] = list(zip(starts.tolist(), sizes[:-1].tolist(), strict=False))
         step, row = batch.grid
         rows, unsorted = np.arange(self.rows), order.argsort()
@@ -37,8 +37,8 @@ class Tokens:
         # One copy to the device. Even sizes keep each table on 16 bytes, which Triton compiles for.
         whole = torch.from_numpy(np.concatenate([np.pad(table, (0, len(table) % 2)) for table in tables]))
         parts = whole.to(device).split([len(table) + len(table) % 2 for table in tables])
-        *self.tables, unsorted_rows, starting, ending = parts
-        # For each of the caller's rows: its place in the order, the slot of its first state in a history, and
+        *self.arguments, unsorted_rows, starting, ending = parts
+        # For each of the caller's rows: its rank, the slot of its first state in a history, and
         # that of its last state where there are two slots a row.
         self.unsorted, self.starting, self.ending = (
             part[: self.rows] for part in (unsorted_rows, starting, ending)
@@ -46,11 +46,11 @@ class Tokens:
 
 
 @lru_cache(maxsize=8)
-def _cached(batch: Batch, reverse: tuple[bool, ...], device: torch.device, stream: object) -> Tokens:
-    return Tokens(batch, reverse, device)
+def _cached(batch: Batch, reverse: tuple[bool, ...], device: torch.device, stream: object) -> BatchTables:
+    return BatchTables(batch, reverse, device)
 
 
-def tokens_of(batch: Batch, reverse: tuple[bool, ...], device: torch.device) -> Tokens:
+def batch_tables(batch: Batch, reverse: tuple[bool, ...], device: torch.device) -> BatchTables:
     """`reverse` has a flag for each direction."""
     # torch hands freed memory out again without waiting for streams other than the one that took it.
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
