@@ -77,6 +77,9 @@ class Assembly:
         self.weights[name] = np.array(values, order="C")
         return name
 
+    def value(self, parameter: Node) -> np.ndarray:
+        return self.weights[parameter.name].reshape(parameter.shape)
+
     def parameter(self, name: str, values: np.ndarray) -> Node:
         if not values.size:
             return views.constant(0, values.shape)

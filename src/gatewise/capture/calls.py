@@ -134,7 +134,7 @@ def _row_of(state: State, stride: Stride, resizer: Resizer) -> State:
 def _without_time(call: TracedCall) -> TracedCall:
     roots = [array.node for array in call.outputs.values()]
     timed = {array.node: stride for array in call.inputs.values() if (stride := call.per_row(array))}
-    streamer = Streamer(roots, timed, call.steps)
+    streamer = Streamer(roots, timed, call.steps, call.assembly.value)
     frames = streamer.frames(roots)
     # What the caller would feed back only tells the recurrences where to start.
     given = {state.node: name for name, state in call.states.items()}
@@ -151,9 +151,9 @@ def _without_time(call: TracedCall) -> TracedCall:
         )
 
     def value(node: Node) -> np.ndarray:
-        return (
-            call.states[given[node]].initial if node in given else call.assembly.weights[node.name]
-        ).reshape(node.shape)
+        if node in given:
+            return call.states[given[node]].initial.reshape(node.shape)
+        return call.assembly.value(node)
 
     states: dict[str, State] = {}
     for node, new in streamer.states.items():
@@ -168,9 +168,9 @@ def _without_time(call: TracedCall) -> TracedCall:
         )
     outputs = {}
     for (name, array), frame in zip(call.outputs.items(), frames, strict=True):
-        time = streamer.times.get(array.node)
-        is_outer = time is not None and array.batch is not None and time.stride >= array.batch
-        outputs[name] = array._replace(node=frame, time=time and time.stride * (call.rows if is_outer else 1))
+        stride = time.frame_stride if (time := streamer.time(array.node)) else None
+        is_outer = stride is not None and array.batch is not None and stride >= array.batch
+        outputs[name] = array._replace(node=frame, time=stride and stride * (call.rows if is_outer else 1))
     inputs = {
         name: array._replace(
             node=leaf(
@@ -189,11 +189,10 @@ def _check_slices(call: TracedCall) -> None:
         (call.rows, {array.node: array.batch for array in call.inputs.values() if array.batch}),
         (call.steps, {array.node: array.time for array in call.inputs.values() if array.time}),
     ):
-        times = (
-            Streamer([node for node, _, _ in call.assembly.clamped], seeds, size).times if size > 1 else {}
-        )
+        cut = [node for node, _, _ in call.assembly.clamped] if size > 1 else []
+        streamer = Streamer(cut, seeds, size, call.assembly.value)
         for node, axis, operation in call.assembly.clamped:
-            if (time := times.get(node)) and (found := locate(node.shape, *time)) and found[0] == axis:
+            if (time := streamer.time(node)) and time.axis(node.shape) == axis:
                 obstacles.append((operation, reason))
     if obstacles:
         raise ObstacleError(obstacles, IS_CAUSAL)

@@ -83,7 +83,5 @@ class Interpreter:
         return [self._value(result) for result in results] if is_constant else results
 
     def _value(self, constant: Symbol) -> np.ndarray:
-        (value,) = with_numpy(
-            [constant.node], lambda node: self.assembly.weights[node.name].reshape(node.shape)
-        )
+        (value,) = with_numpy([constant.node], self.assembly.value)
         return value.astype((bool, np.int64, np.float32)[constant.kind])

@@ -107,7 +107,7 @@ def _start(initial: Node, assembly: Assembly) -> float:
     """A state that comes from the graph's inputs is the caller's to pass."""
     if initial.batched:
         return 0.0
-    (values,) = with_numpy([initial], lambda node: assembly.weights[node.name].reshape(node.shape))
+    (values,) = with_numpy([initial], assembly.value)
     if len(np.unique(values)) > 1:
         raise UnsupportedError("cannot import a Loop with a learnt initial state")
     return float(values.flat[0])
