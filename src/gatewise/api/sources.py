@@ -13,7 +13,7 @@ import safetensors.numpy
 from gatewise.backends.cpu.runtime import cache
 from gatewise.backends.cpu.runtime.jit import source_digest
 from gatewise.capture.roles import Roles
-from gatewise.errors import InputError
+from gatewise.errors import InputError, ModelFileError
 from gatewise.extras import naming_extras
 from gatewise.outputs import StrPath, check_output
 from gatewise.runtime.model import KIND, Model, UnsupportedError
@@ -25,6 +25,12 @@ _MOST_CACHED_BYTES = 128 << 20
 
 def is_onnx(path: StrPath) -> bool:
     return Path(path).suffix.lower() == ".onnx"
+
+
+def _is_zip(path: StrPath) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+    return False
 
 
 def _read_onnx(path: StrPath, roles: Roles, batch: int) -> Model:
@@ -60,6 +66,11 @@ def as_model(source: Any, input_size: int | None = None, roles: Roles | None = N
         from gatewise.capture.torch.chains import to_model
 
         return to_model(source, input_size, roles, batch)
+    if isinstance(source, str | os.PathLike) and _is_zip(source):
+        raise ModelFileError(
+            f"{source} is not a gatewise model: torch wrote it, and such a file can hold code. If you "
+            "trust it, load it with torch.jit.load or torch.load, and give the module to gatewise.Stream"
+        )
     if roles.are_given:
         raise InputError(
             "example, state and constants are for an ONNX file or a module; a saved model has its own"

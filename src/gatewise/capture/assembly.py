@@ -1,19 +1,20 @@
 """What a front end collects while it reads a network: weights, where each node came from, and obstacles."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gatewise.graph import build, views
 from gatewise.graph.node import Node, leaf, walk
 from gatewise.graph.ops import Op
-from gatewise.runtime.model import UnsupportedError
+from gatewise.runtime.model import Model, UnsupportedError
 
 # What a network's own operations raise when they are given the wrong shapes or arguments.
 FAILURES = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, AssertionError, ArithmeticError)
 _MOST_LISTED = 20
+Reading = TypeVar("Reading")
 
 
 class ObstacleError(UnsupportedError):
@@ -30,10 +31,10 @@ class ObstacleError(UnsupportedError):
             f"{', '.join(own[:3])}{f' and {len(own) - 3} more' * (len(own) > 3)}: {reason}"
             for reason, own in by_reason.items()
         ]
+        if len(lines) > _MOST_LISTED:
+            lines[_MOST_LISTED:] = [f"and {len(lines) - _MOST_LISTED} more"]
         separator = " " if len(lines) == 1 else "\n- "
-        super().__init__(
-            f"cannot stream{':' * (len(lines) > 1)}{separator}{separator.join(lines[:_MOST_LISTED])}"
-        )
+        super().__init__(f"cannot stream{':' * (len(lines) > 1)}{separator}{separator.join(lines)}")
         self.progress = progress
 
 
@@ -109,3 +110,14 @@ def sources(node: Node) -> set[Node]:
 
 def furthest(failures: Sequence[ObstacleError]) -> ObstacleError:
     return max(failures, key=lambda failure: failure.progress)
+
+
+def first_that_streams(attempt: Callable[[Reading], Model], readings: Iterable[Reading]) -> Model:
+    """If none does, raises the obstacles of the one that came furthest."""
+    failures = []
+    for reading in readings:
+        try:
+            return attempt(reading)
+        except ObstacleError as failure:
+            failures.append(failure)
+    raise furthest(failures)

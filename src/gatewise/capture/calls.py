@@ -32,11 +32,11 @@ class Array(NamedTuple):
     batch: Stride = None
     time: Stride = None
 
-    def along(self, batch_axis: int | None, time_axis: int | None) -> "Array":
+    def along(self, batch_axis: int | None, time_axis: int | None, steps: int) -> "Array":
         strides = dense_strides(self.shape)
         return self._replace(
             batch=None if batch_axis is None else strides[batch_axis],
-            time=None if time_axis is None else strides[time_axis],
+            time=None if time_axis is None else strides[time_axis] * (self.shape[time_axis] // steps),
         )
 
 
@@ -210,7 +210,10 @@ def one_frame(call: TracedCall) -> TracedCall:
 def _port(name: str, array: Array, call: TracedCall) -> Port:
     found = locate(array.shape, array.time, call.steps) if array.time and call.steps > 1 else None
     shape = with_size(array.shape, array.time if found else None, call.steps, 1)
-    return Port(name, shape, array.dtype, array.default, found[0] if found and shape[found[0]] == 1 else None)
+    # An axis that holds several sequences, one after another, is no time axis.
+    return Port(
+        name, shape, array.dtype, array.default, found[0] if found and shape[found[0]] == found[1] else None
+    )
 
 
 def as_model(call: TracedCall, *, shaped: bool) -> Model:

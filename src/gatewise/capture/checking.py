@@ -1,6 +1,7 @@
 """Check a captured model against its source on a few random frames, before it is trusted."""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from gatewise.graph.ops import Op
 from gatewise.runtime.model import Model
 from gatewise.runtime.whole_sequence import WholeSequence
 
-# Of the largest value. Rounding stays far below these, and a wrong reading far above.
-TOLERANCE, APPROXIMATE_TOLERANCE = 2e-3, 0.1
+# Of the largest value. Rounding stays far below this, and a wrong reading far above.
+TOLERANCE = 2e-3
+# Of the root mean square, where values are quantised. ONNX Runtime's 8-bit sums saturate on some processors.
+APPROXIMATE_TOLERANCE = 0.4
 # Gives the outputs of one call of the source, which goes on from its last call.
 Source = Callable[[Mapping[str, np.ndarray]], Sequence[np.ndarray]]
 
@@ -106,13 +109,22 @@ def check_against_source(
     for (name, array), ours, theirs in zip(
         call.outputs.items(), streamed, zip(*returned, strict=True), strict=True
     ):
+        if theirs[0].size != prod(array.shape):
+            reason = f"its source gives it the shape {theirs[0].shape}, and a stream would give {array.shape}"
+            raise ObstacleError([(f"the output {name!r}", reason)], IS_CAUSAL + 1)
         expected = np.concatenate([_by_frame(own, array, call) for own in theirs])
         ours, expected = np.broadcast_arrays(
             ours if array.time else ours[call.steps - 1 :: call.steps], expected
         )
         finite = np.isfinite(expected)
-        error, scale = np.abs(ours[finite] - expected[finite]), np.abs(expected[finite]).max(initial=0.01)
-        if not (error <= (APPROXIMATE_TOLERANCE if rounds else TOLERANCE) * scale).all():
+        error, sizes = np.abs(ours[finite] - expected[finite]), np.abs(expected[finite])
+        if rounds:
+            # A last bit can change a decision, such as the likeliest class.
+            allowed = APPROXIMATE_TOLERANCE * max(0.01, float(np.linalg.norm(sizes)))
+            agrees = array.dtype != "float32" or np.linalg.norm(error) <= allowed
+        else:
+            agrees = (error <= TOLERANCE * sizes.max(initial=0.01)).all()
+        if not agrees:
             reason = (
                 f"on random frames a stream would differ from its source by {error.max():.2g}, so the source "
                 "keeps a state, or reads its input, in a way that a stream cannot follow"

@@ -1,5 +1,6 @@
 """What the user says about a network's inputs."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,10 @@ from typing import Any
 import numpy as np
 
 from gatewise.errors import InputError
+
+
+def _digest(array: Any) -> str:
+    return hashlib.sha256(np.asarray(array, np.float64).tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -34,34 +39,48 @@ class Roles:
     def outline(self) -> str:
         """All that the reading of an ONNX file depends on."""
         example = self.example if isinstance(self.example, Mapping | tuple | list | None) else (self.example,)
-        shapes = [
-            (name, np.shape(own))
-            for name, own in (example.items() if isinstance(example, Mapping) else enumerate(example or ()))
-        ]
+        named = example.items() if isinstance(example, Mapping) else enumerate(example or ())
+        # The values of an example count only where they are a state's start.
+        shapes = [(name, np.shape(own), self._may_be_start(name) and _digest(own)) for name, own in named]
         constants = {name: np.asarray(value).tolist() for name, value in self.constants.items()}
         return repr((example is None, shapes, dict(self.state), constants, self.time_axis))
 
-    def named_example(self, names: Sequence[str]) -> dict[str, Any]:
-        """`names` are the source's inputs in order. A tuple fills those that have no other role."""
-        if isinstance(self.example, Mapping):
-            found = dict(self.example)
+    def _may_be_start(self, key: str | int) -> bool:
+        return key in self.state or (bool(self.state) and isinstance(key, int) and key > 0)
+
+    def named_example(self, names: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The inputs of a call, and the states' first values if it has those. `names` are the source's
+        inputs.
+
+        A tuple fills those that have no other role; a longer one also the states.
+        """
+        if self.example is None or isinstance(self.example, Mapping):
+            found = dict(self.example or {})
         else:
             values = self.example if isinstance(self.example, tuple | list) else (self.example,)
-            free = [name for name in names if name not in self.state and name not in self.constants]
+            free = [name for name in names if name not in self.constants]
+            signals = [name for name in free if name not in self.state]
             if len(values) > len(free):
                 raise InputError(f"example has {len(values)} values, and the inputs are: {', '.join(free)}")
-            found = dict(zip(free, values, strict=False))
-        if not found:
-            raise InputError("example has to hold at least the frame")
-        return found
-
-    def check_names(self, example: Mapping[str, Any], names: Sequence[str]) -> None:
-        listed = [*example, *self.state, *self.constants]
-        for name in listed:
+            found = dict(zip(signals if len(values) <= len(signals) else free, values, strict=False))
+        for name in (*found, *self.state, *self.constants):
             if name not in names:
                 raise InputError(f"there is no input {name!r}; the inputs are: {', '.join(names)}")
-            if listed.count(name) > 1:
-                raise InputError(f"the input {name!r} can be only one of example, state and constants")
+            if name in self.constants and (name in found or name in self.state):
+                raise InputError(f"the input {name!r} is a constant, so it cannot be in example or state too")
+        starts = {name: found.pop(name) for name in self.state if name in found}
+        if not found and self.example is not None:
+            raise InputError("example has to hold at least the frame")
+        return found, starts
+
+    def frame_lengths(self, shapes: Mapping[str, Sequence[int]]) -> list[dict[str, int]]:
+        """The samples in a frame of each input that has time: one, or if that fails as many as the example
+        has."""
+        whole = {
+            name: shapes[name][axis] for name, axis in self.time_axes(shapes).items() if axis is not None
+        }
+        single = dict.fromkeys(whole, 1)
+        return [single] if whole == single else [single, whole]
 
     def time_axes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int | None]:
         """For each input of the example."""

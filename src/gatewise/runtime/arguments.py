@@ -77,7 +77,7 @@ class Arguments:
             axis is not None and frames.ndim == len(self.shape(port, rows)) and (rows == 1 or axis > 0)
         )
         if has_own_axis:
-            leading = (frames.shape[self._time_axis(port, rows) or 0],)
+            leading = (frames.shape[self._time_axis(port, rows) or 0] // port.shape[axis or 0],)
         call = Call([], leading, rows, has_own_axis)
         call.inputs.append(self._input(port, frames, call))
         for port in self.model.inputs[1:]:
@@ -90,7 +90,7 @@ class Arguments:
         """The shape of the caller's array."""
         shape = self.shape(port, call.rows)
         if call.in_place_of_time and (axis := self._time_axis(port, call.rows)) is not None:
-            return (*shape[:axis], *call.leading, *shape[axis + 1 :])
+            return (*shape[:axis], call.leading[0] * shape[axis], *shape[axis + 1 :])
         return shape if call.in_place_of_time and call.leading == (1,) else (*call.leading, *shape)
 
     def _input(self, port: Port, array: np.ndarray, call: Call) -> np.ndarray:
@@ -109,7 +109,8 @@ class Arguments:
                 raise self._wrong_shape(port, expected, array.shape, call, is_first)
             array = array if array.ndim else np.full(expected, array)
         if call.in_place_of_time and (axis := self._time_axis(port, call.rows)) is not None:
-            array = np.moveaxis(array, axis, 0)
+            shape = self.shape(port, call.rows)
+            array = np.moveaxis(array.reshape(*shape[:axis], *call.leading, *shape[axis:]), axis, 0)
         if port.dtype != "int64":
             array = dense(array, np.float32)
         elif array.size and array.dtype.kind not in "iu":
@@ -160,8 +161,7 @@ class Arguments:
         found = []
         for port, array in zip(self.model.outputs, outputs, strict=True):
             if call.in_place_of_time and (axis := self._time_axis(port, call.rows)) is not None:
-                shape = self.shape(port, call.rows)
-                array = np.moveaxis(array.reshape(*call.leading, *shape[:axis], *shape[axis + 1 :]), 0, axis)
+                array = np.moveaxis(array.reshape(*call.leading, *self.shape(port, call.rows)), 0, axis)
             found.append(array.reshape(self._outside(port, call)).astype(port.dtype, copy=False))
         if out is None:
             return found[0] if len(found) == 1 else tuple(found)

@@ -34,7 +34,7 @@ class UnsupportedError(InputError):
 
 
 class Port(NamedTuple):
-    """An input or output of one stream at one step. `time_axis` has size 1 in `shape`."""
+    """An input or output of one stream at one step. `time_axis` holds the samples of one frame."""
 
     name: str
     shape: tuple[int, ...]
@@ -79,10 +79,7 @@ class Model:
             raise ValueError(f"a model has inputs and outputs, and at most {MAX_ARRAYS} of both together")
         for port, node in zip(ports, (*step.inputs, *step.outputs), strict=True):
             is_sound = type(port.name) is str and port.dtype in _TYPES and len(port.shape) < MAX_AXES
-            is_sound = is_sound and port.time_axis in (
-                None,
-                *(a for a, size in enumerate(port.shape) if size == 1),
-            )
+            is_sound = is_sound and port.time_axis in (None, *range(len(port.shape)))
             if not (
                 is_sound
                 and all(type(size) is int and size > 0 for size in port.shape)

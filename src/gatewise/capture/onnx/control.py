@@ -76,11 +76,8 @@ def _quantised_lstm(site: Site, run: RunGraph) -> list[Symbol]:
             site.constant(own).reshape(len(site.constant(at)), 1, -1) for own in (scale, scale + 1)
         )
         inputs[at] = ((site.constant(at).astype(np.float32) - zeros) * factors).swapaxes(1, 2)
-    node = onnx.helper.make_node(
-        "LSTM", site.proto.input[:8], site.proto.output, site.proto.name, **site.settings
-    )
     site.assembly.is_approximate = True
-    return _recurrent(Site(site.assembly, node, inputs[:8], site.version, site.has_trial_axes), run)
+    return _recurrent(site.as_operator("LSTM", inputs[:8], site.settings), run)
 
 
 def _symbol(site: Site, value: Any) -> Symbol:

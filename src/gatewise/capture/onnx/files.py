@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -43,6 +44,7 @@ FOLDED = {
     ),
     *("Not", "Neg", "Abs", "Floor", "Ceil", "Clip", "Sqrt", "Exp", "Log", "Reciprocal", "Sigmoid", "Tanh"),
     *("Softplus", "Or", "LessOrEqual", "GreaterOrEqual", "CumSum", "NonZero", "EyeLike"),
+    *("HannWindow", "HammingWindow", "BlackmanWindow"),
     *("ReduceL2", "ReduceProd", "ReduceSum", "ReduceMax", "ReduceMin"),
 }
 
@@ -71,6 +73,21 @@ def _read_external(tensor: onnx.TensorProto, path: Path) -> None:
     del tensor.external_data[:]
 
 
+def _sort_nodes(graph: onnx.GraphProto) -> set[str]:
+    """ONNX Runtime takes nodes in any order, and its tools write them so. Returns the names that are read."""
+    nodes = list(graph.node)
+    reads = [
+        {*node.input}.union(*(_sort_nodes(own.g) for own in node.attribute if own.HasField("g")))
+        for node in nodes
+    ]
+    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    sources = {at: sorted(makers[name] for name in own if name in makers) for at, own in enumerate(reads)}
+    if any(own and own[-1] > at for at, own in sources.items()):
+        place = {id(nodes[at]): rank for rank, at in enumerate(TopologicalSorter(sources).static_order())}
+        graph.node.sort(key=lambda node: place[id(node)])
+    return {output.name for output in graph.output}.union(*reads) - makers.keys()
+
+
 def load(path: StrPath) -> tuple[onnx.ModelProto, bool]:
     """The model, and whether some of its weights came from other files."""
     try:
@@ -80,13 +97,14 @@ def load(path: StrPath) -> tuple[onnx.ModelProto, bool]:
         if not model.graph.node:
             raise DecodeError("it has no graph")
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        _sort_nodes(model.graph)
         external = list(filter(uses_external_data, _tensors(model.graph)))
         for tensor in external:
             _read_external(tensor, Path(path))
         return model, bool(external)
     except OSError as error:
         raise ModelFileError(f"cannot read {path}: {error.strerror or error}") from error
-    except (DecodeError, onnx.checker.ValidationError) as error:
+    except (DecodeError, CycleError, onnx.checker.ValidationError) as error:
         raise ModelFileError(f"{path} is truncated, or is not an ONNX model: {error}") from error
 
 
@@ -111,7 +129,7 @@ def _result_size(node: onnx.NodeProto, inputs: Sequence[Any]) -> float:
     """A bound on what an operator makes, so that a small file cannot ask for all memory."""
     sizes = [float(value.size) for value in inputs if value is not None]
     match node.op_type:
-        case "ConstantOfShape":
+        case "ConstantOfShape" | "HannWindow" | "HammingWindow" | "BlackmanWindow":
             return np.prod(inputs[0], dtype=float)
         case "Expand":
             return np.prod(np.broadcast_shapes(inputs[0].shape, tuple(inputs[1])), dtype=float)

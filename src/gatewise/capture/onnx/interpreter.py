@@ -4,26 +4,27 @@ An obstacle is noted, and the rest is read as far as it can be.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import onnx
 
 from gatewise.capture.assembly import FAILURES, Assembly
-from gatewise.capture.onnx import control, files, moves, operators
+from gatewise.capture.onnx import composite, control, files, moves, operators, quantised
 from gatewise.capture.onnx.site import Site
 from gatewise.graph.evaluate import with_numpy
 from gatewise.graph.symbol import Symbol
 from gatewise.runtime.model import UnsupportedError
 
-RULES = moves.RULES | operators.RULES
+RULES = moves.RULES | operators.RULES | quantised.RULES | composite.RULES
 # Stands for the result of a node that could not be read.
 UNKNOWN = object()
 
 
 class Interpreter:
-    def __init__(self, model: onnx.ModelProto, assembly: Assembly, *, has_trial_axes: bool) -> None:
-        self.assembly, self.version, self.has_trial_axes = assembly, files.opset(model), has_trial_axes
+    def __init__(self, version: int, assembly: Assembly, *, has_trial_axes: bool) -> None:
+        self.assembly, self.version, self.has_trial_axes = assembly, version, has_trial_axes
 
     def run(self, graph: onnx.GraphProto, given: Mapping[str, Any]) -> list[Any]:
         values = files.initializers(graph) | dict(given)
@@ -65,7 +66,9 @@ class Interpreter:
         if op not in (*RULES, *control.RULES, "Shape", "Size") and not (
             op in files.FOLDED and (is_constant or is_missing)
         ):
-            raise UnsupportedError("a stream has no such operation")
+            if (schema := composite.definition(site)) is None:
+                raise UnsupportedError("a stream has no such operation")
+            return [] if is_missing else self._function(site, schema)
         if is_missing:
             return []
         if any(isinstance(value, control.Counter) for value in inputs):
@@ -81,6 +84,13 @@ class Interpreter:
         if any(result.node.size > files.MAX_ELEMENTS for result in results):
             raise UnsupportedError(f"it makes more than the limit of {files.MAX_ELEMENTS:,} elements")
         return [self._value(result) for result in results] if is_constant else results
+
+    def _function(self, site: Site, schema: Any) -> list[Any]:
+        graph, version = composite.expanded(site, schema)
+        given = dict(
+            zip((value.name for value in graph.input), chain(site.inputs, repeat(None)), strict=False)
+        )
+        return Interpreter(version, self.assembly, has_trial_axes=self.has_trial_axes).run(graph, given)
 
     def _value(self, constant: Symbol) -> np.ndarray:
         (value,) = with_numpy([constant.node], self.assembly.value)

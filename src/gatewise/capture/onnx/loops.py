@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from gatewise.capture.assembly import Assembly, ObstacleError
+from gatewise.capture.onnx import files
 from gatewise.capture.onnx.control import Recorded
 from gatewise.capture.onnx.interpreter import Interpreter
 from gatewise.capture.onnx.reading import declared_inputs
@@ -36,7 +37,7 @@ def read_loops(model: onnx.ModelProto) -> dict[str, LoopCell]:
     for name, (sizes, dtype) in declared_inputs(model.graph).items():
         shape = [size if isinstance(size, int) else _TRIAL_SIZE for size in sizes or ()]
         given[name] = Symbol(views.reshape(leaf(Op.INPUT, name, shape), shape), kind=kind_of(dtype))
-    Interpreter(model, assembly, has_trial_axes=True).run(model.graph, given)
+    Interpreter(files.opset(model), assembly, has_trial_axes=True).run(model.graph, given)
     if assembly.obstacles and not assembly.loops:
         raise UnsupportedError(str(ObstacleError(assembly.obstacles, 0)).replace("stream", "import", 1))
     return {name: _as_cell(recorded, assembly) for name, recorded in assembly.loops.items()}

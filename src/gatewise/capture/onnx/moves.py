@@ -1,6 +1,8 @@
 """ONNX's operators that move elements."""
 
+import operator
 from collections.abc import Callable
+from functools import reduce
 from math import prod
 from typing import Any
 
@@ -8,15 +10,24 @@ import numpy as np
 
 from gatewise.capture.onnx.site import Site
 from gatewise.graph import build, views
-from gatewise.graph.functions import concat, where
-from gatewise.graph.library.convolution import pad
-from gatewise.graph.library.indexing import picked
+from gatewise.graph.functions import concat, maximum, minimum, where
+from gatewise.graph.library.convolution import overlap_add, pad, pad_with_edges
+from gatewise.graph.library.indexing import picked, scattered
+from gatewise.graph.library.rearranging import combined_at
 from gatewise.graph.node import Node
+from gatewise.graph.strides import Shape, dense_strides
 from gatewise.graph.symbol import Symbol
 from gatewise.runtime.model import UnsupportedError
 
 # Exporters write an open end as some large number.
 _ENDLESS = 10**9
+_COMBINATIONS: dict[str, Callable[[Symbol, Symbol], Symbol] | None] = {
+    "none": None,
+    "add": operator.add,
+    "mul": operator.mul,
+    "max": maximum,
+    "min": minimum,
+}
 
 
 def _reshape(site: Site) -> Symbol:
@@ -66,17 +77,16 @@ def _split(site: Site) -> list[Symbol]:
 
 
 def _pad(site: Site) -> Any:
-    if site.settings.get("mode", "constant") != "constant":
+    x, amounts, mode = site[0], site.setting("pads", 1), site.settings.get("mode", "constant")
+    if mode not in ("constant", "edge"):
         return site.moved(0)
-    x, amounts = site[0], site.setting("pads", 1)
     axes = [axis % x.ndim for axis in site.setting("axes", 3, range(x.ndim))]
-    padding = dict(zip(axes, zip(amounts[: len(axes)], amounts[len(axes) :], strict=True), strict=True))
+    by_axis = dict(zip(axes, zip(amounts[: len(axes)], amounts[len(axes) :], strict=True), strict=True))
+    padding = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
+    if mode == "edge":
+        return x.moved(lambda node: pad_with_edges(node, padding))
     value = np.ravel(site.setting("value", 2, 0.0))
-    return x.moved(
-        lambda node: pad(
-            node, [padding.get(axis, (0, 0)) for axis in range(x.ndim)], value[0] if value.size else 0
-        )
-    )
+    return x.moved(lambda node: pad(node, padding, value[0] if value.size else 0))
 
 
 def _wrapped(index: Symbol, size: int) -> Symbol:
@@ -100,10 +110,59 @@ def _gather_elements(site: Site) -> Any:
     return picked(x, where(index < 0, index + x.shape[axis], index), axis)
 
 
-def _scatter(site: Site) -> list[Symbol]:
-    if site.settings.get("reduction", "none") != "none":
-        raise UnsupportedError("a scatter can only replace elements")
-    return site.moved(0, 2)
+def _flat_index(index: Symbol, sizes: Shape) -> Symbol:
+    """From a last axis that has one for each of `sizes`."""
+    parts = [where((own := index[..., axis]) < 0, own + size, own) for axis, size in enumerate(sizes)]
+    return reduce(
+        operator.add, (part * stride for part, stride in zip(parts, dense_strides(sizes), strict=True))
+    )
+
+
+def _gather_nd(site: Site) -> Any:
+    if not isinstance(site.inputs[1], Symbol):
+        return site.moved(0)
+    x, index, shared = site[0], site[1], site.settings.get("batch_dims", 0)
+    stop = shared + index.shape[-1]
+    lead, sizes = x.shape[:shared], x.shape[shared:stop]
+    starts = np.arange(prod(lead)).reshape(*lead, *[1] * (index.ndim - 1 - shared)) * prod(sizes)
+    flat = _flat_index(index, sizes) + Symbol(build.table(starts))
+    return x.reshape(-1, *x.shape[stop:]).moved(lambda node: build.gather(node, flat.node))
+
+
+def _scatter(site: Site) -> Any:
+    x, values, axis = site[0], site[2], site.settings.get("axis", 0)
+    reduction, is_nd = site.settings.get("reduction", "none"), site.proto.op_type == "ScatterND"
+    if isinstance(index := site.inputs[1], np.ndarray):
+        places = np.arange(x.node.size).reshape(x.shape)
+        if is_nd:
+            places = places[tuple(np.moveaxis(index, -1, 0))]
+        else:
+            cut = [slice(None if own == axis % x.ndim else size) for own, size in enumerate(index.shape)]
+            places = np.take_along_axis(places[tuple(cut)], index, axis)
+        if reduction not in _COMBINATIONS:
+            raise UnsupportedError(f"it cannot have the reduction {reduction!r}")
+        return x.moved(lambda node: combined_at(node, places, values.node, _COMBINATIONS[reduction]))
+    if reduction not in ("none", "add"):
+        raise UnsupportedError("with indices that depend on the input, it can only replace or add")
+    if not is_nd:
+        return scattered(
+            x, where(index < 0, index + x.shape[axis], index), values, axis, adding=reduction == "add"
+        )
+    sizes = x.shape[: index.shape[-1]]
+    flat = _flat_index(index, sizes).reshape(-1, 1)
+    rows = values.reshape(flat.shape[0], -1)
+    found = scattered(
+        x.reshape(prod(sizes), -1), flat.broadcast_to(rows.shape), rows, 0, adding=reduction == "add"
+    )
+    return found.reshape(x.shape)
+
+
+def _columns_to_image(site: Site) -> Symbol:
+    x, sizes, taps = site[0], site.setting("", 1), site.setting("", 2)
+    strides, gaps = (site.settings.get(key, [1] * len(taps)) for key in ("strides", "dilations"))
+    pads = site.settings.get("pads", [0] * 2 * len(taps))
+    padding = list(zip(pads[: len(taps)], pads[len(taps) :], strict=True))
+    return Symbol(overlap_add(x.node, sizes, taps, padding, strides, gaps))
 
 
 def _resize(site: Site) -> Any:
@@ -148,9 +207,11 @@ RULES: dict[str, Callable[[Site], Any]] = {
     "GatherElements": _gather_elements,
     "Resize": _resize,
     "Upsample": _resize,
-    **dict.fromkeys(("ScatterND", "ScatterElements"), _scatter),
+    "GatherND": _gather_nd,
+    "Col2Im": _columns_to_image,
+    **dict.fromkeys(("Scatter", "ScatterND", "ScatterElements"), _scatter),
     **dict.fromkeys(
-        ("Tile", "GatherND", "DepthToSpace", "SpaceToDepth", "Trilu", "ReverseSequence"),
+        ("Tile", "Compress", "DepthToSpace", "SpaceToDepth", "Trilu", "ReverseSequence"),
         lambda site: site.moved(0),
     ),
 }

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ _ELEMENTWISE: dict[str, Callable[..., Symbol]] = {
         for name in ("Exp", "Log", "Sqrt", "Abs", "Where", "Erf", "Sin", "Cos", "Atan", "Floor")
     },
     **{name: getattr(operator, name.lower()) for name in ("Add", "Sub", "Mul", "Neg", "Pow")},
-    **{name: getattr(activations, name.lower()) for name in ("Gelu", "Mish", "Sign")},
+    **{name: getattr(activations, name.lower()) for name in ("Gelu", "Mish", "Sign", "Expm1", "Log1p")},
     **{name.capitalize(): function for name, function in activations.TRIGONOMETRY.items()},
     "Div": _divide,
     "Mod": lambda a, b, fmod=0: a - activations.truncated(a / b) * b if fmod else a % b,
@@ -165,7 +166,7 @@ def _window(
     )
 
 
-def _convolved(
+def convolved(
     site: Site, x: Node, weight: Node, bias: Symbol | None = None, *, transposed: bool = False
 ) -> Symbol:
     function = convolution.transposed_convolution if transposed else convolution.convolution
@@ -174,16 +175,16 @@ def _convolved(
             x, weight, *_window(site, weight.shape[2:], transposed=transposed), site.settings.get("group", 1)
         )
     )
-    return y if bias is None else y + _by_channel(bias, y)
+    return y if bias is None else y + by_channel(bias, y)
 
 
 def _convolution(site: Site, *, transposed: bool = False) -> Symbol:
-    return _convolved(
+    return convolved(
         site, site.node(0), site.node(1), site[2] if site.has(2) else None, transposed=transposed
     )
 
 
-def _by_channel(values: Symbol, x: Symbol) -> Symbol:
+def by_channel(values: Symbol, x: Symbol) -> Symbol:
     return Symbol(per_channel(values.node, x.ndim - 2))
 
 
@@ -197,12 +198,49 @@ def _pool(op: Op, site: Site) -> Symbol:
     return Symbol(convolution.pool(op, site.node(0), taps, padding, strides, dilations, **options))
 
 
+def _lp_pool(site: Site, *, is_global: bool = False) -> Symbol:
+    order = site.settings.get("p", 2)
+    powers = abs(site[0]) ** order
+    if is_global:
+        return powers.sum(range(2, powers.ndim), True) ** (1 / order)
+    taps = site.settings["kernel_shape"]
+    if site.settings.get("ceil_mode"):
+        raise UnsupportedError("it cannot have ceil_mode")
+    return (Symbol(convolution.pool(Op.SUM, powers.node, taps, *_window(site, taps))) * prod(taps)) ** (
+        1 / order
+    )
+
+
+def _local_response_norm(site: Site) -> Symbol:
+    x, settings, size = site[0], site.settings, site.settings["size"]
+    squares = views.move_axis((x * x).node, 1, -1)
+    means = convolution.pool(Op.SUM, squares, [size], [((size - 1) // 2, size // 2)], [1], [1])
+    divisor = settings.get("bias", 1) + settings.get("alpha", 1e-4) * Symbol(views.move_axis(means, -1, 1))
+    return x / divisor ** settings.get("beta", 0.75)
+
+
+def _hard_maximum(x: Symbol, axis: int | range) -> Symbol:
+    if isinstance(axis, range):
+        return _hard_maximum(x.reshape(*x.shape[: axis.start], -1), -1).reshape(x.shape)
+    return 1.0 * (functions.positions(x.shape, axis) == argmax(x, axis, True))
+
+
+def _one_hot(site: Site) -> Symbol:
+    depth, (off, on), index = (
+        int(site.constant(1).item()),
+        site.constant(2).tolist(),
+        _as_kind(site[0], Kind.INTEGER),
+    )
+    hot = where(index < 0, index + depth, index)[..., None] == functions.positions([depth], 0)
+    moved = views.move_axis(where(hot, on, off).node, -1, site.settings.get("axis", -1))
+    return Symbol(moved, kind=kind_of(site.constant(2).dtype))
+
+
 def _layer_norm(site: Site, *, centres: bool = True) -> Symbol:
     x, eps = site[0], site.settings.get("epsilon", 1e-5)
     axes = range(site.settings.get("axis", -1) % x.ndim, x.ndim)
-    scaled = (normalise(x, eps, axes) if centres else x * (1 / sqrt((x * x).mean(axes, True) + eps))) * site[
-        1
-    ]
+    normal = normalise(x, eps, axes) if centres else x * (1 / sqrt((x * x).mean(axes, True) + eps))
+    scaled = normal * site[1]
     return scaled + site[2] if site.has(2) else scaled
 
 
@@ -224,7 +262,7 @@ def _batch_norm(site: Site) -> Symbol:
         raise UnsupportedError("it is in training mode")
     x, (gain, shift, mean, variance) = site[0], site.symbols[1:]
     scale = gain / sqrt(variance + site.settings.get("epsilon", 1e-5))
-    return x * _by_channel(scale, x) + _by_channel(shift - mean * scale, x)
+    return x * by_channel(scale, x) + by_channel(shift - mean * scale, x)
 
 
 def _lp_normalisation(site: Site) -> Symbol:
@@ -236,9 +274,10 @@ def _cast(site: Site) -> Symbol:
     like = (
         site.inputs[1] if site.has(1) else np.empty(0, helper.tensor_dtype_to_np_dtype(site.settings["to"]))
     )
-    kind = like.kind if isinstance(like, Symbol) else kind_of(like.dtype)
-    site.assembly.is_approximate |= kind is Kind.FLOAT and getattr(like, "itemsize", 4) < 4
-    return _as_kind(site[0], kind)
+    if isinstance(like, Symbol):
+        return _as_kind(site[0], like.kind)
+    site.assembly.is_approximate |= kind_of(like.dtype) is Kind.FLOAT and like.itemsize < 4
+    return _as_kind(site[0], kind_of(like.dtype))
 
 
 def _dropout(site: Site) -> Symbol:
@@ -247,61 +286,7 @@ def _dropout(site: Site) -> Symbol:
     return site[0]
 
 
-def _along(site: Site, index: int, rank: int, axis: int) -> Symbol | float:
-    """A scale or a zero point, which has one value, or one for each entry of an axis."""
-    if not site.has(index):
-        return 0.0
-    own = site[index]
-    return (
-        own.reshape(-1, *[1] * (rank - 1 - axis % rank))
-        if own.ndim == 1 and own.node.size > 1
-        else own.reshape(())
-        if own.node.size == 1
-        else own
-    )
-
-
-def _centred(site: Site, index: int, zero: int, axis: int) -> Symbol:
-    return 1.0 * site[index] - _along(site, zero, site[index].ndim, axis)
-
-
-def _quantised(site: Site, x: Symbol, scale: int, axis: int = 1) -> Symbol:
-    """`scale` is the position of that input, which the zero point follows."""
-    limits = np.iinfo(
-        site.constant(scale + 1).dtype
-        if site.has(scale + 1)
-        else helper.tensor_dtype_to_np_dtype(site.settings.get("output_dtype") or 2)
-    )
-    levels = rounded(x / _along(site, scale, x.ndim, axis)) + _along(site, scale + 1, x.ndim, axis)
-    return Symbol(clip(levels, float(limits.min), float(limits.max)).node, kind=Kind.INTEGER)
-
-
-def _dequantised(site: Site, index: int, axis: int) -> Symbol:
-    """The input at `index`, which its scale and its zero point follow."""
-    return _centred(site, index, index + 2, axis) * _along(site, index + 1, site[index].ndim, axis)
-
-
-def _dynamic_quantise(site: Site) -> list[Symbol]:
-    x = site[0]
-    if site.has_trial_axes:
-        # One scale for all frames and rows would mix them. Not rounding at all is nearer to the truth.
-        site.assembly.is_approximate = True
-        return [x, Symbol(views.constant(1)), Symbol(views.constant(0))]
-    low, high = -functions.maximum(amax(-x), 0), functions.maximum(amax(x), 0)
-    scale = where(high == low, 1, (high - low) / 255)
-    zero = rounded(clip(-low / scale, 0, 255))
-    return [clip(rounded(x / scale) + zero, 0, 255), scale, zero]
-
-
-def _quantised_convolution(site: Site) -> Symbol:
-    scale = site[1] * site[4]
-    y = _convolved(
-        site, _centred(site, 0, 2, 1).node, _centred(site, 3, 5, 0).node, site[8] if site.has(8) else None
-    )
-    return _quantised(site, y * _by_channel(scale, y), 6)
-
-
-def _product(a: Symbol, b: Symbol) -> Symbol:
+def product(a: Symbol, b: Symbol) -> Symbol:
     return Symbol(build.matmul(a.node, b.node), kind=max(a.kind, b.kind))
 
 
@@ -317,14 +302,19 @@ RULES: dict[str, Callable[[Site], Any]] = {
     "TopK": _top_k,
     "Softmax": partial(_softmax, functions.softmax),
     "LogSoftmax": partial(_softmax, functions.log_softmax),
+    "Hardmax": partial(_softmax, _hard_maximum),
+    "OneHot": _one_hot,
     "CumSum": _cumsum,
-    "MatMul": lambda site: _product(site[0], site[1]),
+    "MatMul": lambda site: product(site[0], site[1]),
     "Gemm": _gemm,
     "Einsum": lambda site: functions.einsum(site.settings["equation"], *site.symbols),
     "Conv": _convolution,
     "ConvTranspose": partial(_convolution, transposed=True),
     "MaxPool": partial(_pool, Op.MAX),
     "AveragePool": partial(_pool, Op.SUM),
+    "LpPool": _lp_pool,
+    "GlobalLpPool": partial(_lp_pool, is_global=True),
+    "LRN": _local_response_norm,
     "GlobalAveragePool": lambda site: site[0].mean(range(2, site[0].ndim), True),
     "GlobalMaxPool": lambda site: amax(site[0], range(2, site[0].ndim), True),
     "LayerNormalization": _layer_norm,
@@ -337,13 +327,4 @@ RULES: dict[str, Callable[[Site], Any]] = {
     "Cast": _cast,
     "CastLike": _cast,
     "Dropout": _dropout,
-    "QuantizeLinear": lambda site: _quantised(site, site[0], 1, site.settings.get("axis", 1)),
-    "DequantizeLinear": lambda site: _dequantised(site, 0, site.settings.get("axis", 1)),
-    "DynamicQuantizeLinear": _dynamic_quantise,
-    "MatMulInteger": lambda site: _product(_centred(site, 0, 2, -2), _centred(site, 1, 3, -1)),
-    "ConvInteger": lambda site: _convolved(site, _centred(site, 0, 2, 1).node, _centred(site, 1, 3, 0).node),
-    "QLinearMatMul": lambda site: _quantised(
-        site, _product(_dequantised(site, 0, -2), _dequantised(site, 3, -1)), 6, -1
-    ),
-    "QLinearConv": _quantised_convolution,
 }

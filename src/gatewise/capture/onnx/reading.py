@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 
 from gatewise.capture import calls
-from gatewise.capture.assembly import Assembly, ObstacleError, furthest
+from gatewise.capture.assembly import Assembly, ObstacleError, first_that_streams
 from gatewise.capture.calls import Array, State, TracedCall
 from gatewise.capture.checking import Source, check_against_source
 from gatewise.capture.onnx import files
@@ -42,12 +42,13 @@ class Declared(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """The shape of every input in one trial, and the axes of the batch and of time in those that have
-    them."""
+    """The shape of every input in one trial, and the axes of the batch and of time where it has them."""
 
     shapes: dict[str, Shape]
     batch: dict[str, int | None]
     time: dict[str, int | None]
+    # Those of the first input that has time, in one frame.
+    samples: int = 1
 
     def size(self, axes: Mapping[str, int | None]) -> int:
         return next((self.shapes[name][axis] for name, axis in axes.items() if axis is not None), 1)
@@ -79,11 +80,9 @@ class _Reader:
     def __init__(self, model: onnx.ModelProto, roles: Roles, batch: int) -> None:
         self.model, self.roles, self.declared = model, roles, declared_inputs(model.graph)
         self.is_shaped, self.outputs = roles.example is not None, [value.name for value in model.graph.output]
-        example = roles.named_example(list(self.declared)) if self.is_shaped else {}
-        roles.check_names(example, list(self.declared))
-        for name in roles.state.values():
-            if name not in self.outputs:
-                raise InputError(f"there is no output {name!r}; the outputs are: {', '.join(self.outputs)}")
+        example, first_values = roles.named_example(list(self.declared))
+        self.first_values = {name: np.array(own, np.float32) for name, own in first_values.items()}
+        self.named_states = {name: self._output(place) for name, place in roles.state.items()}
         self.example = calls.of_one_row({name: np.shape(value) for name, value in example.items()}, batch)
         self.constants = {name: self._constant(name, value) for name, value in roles.constants.items()}
         self.fed = [name for name in (*self.example, *self.declared) if name not in self.constants]
@@ -94,6 +93,13 @@ class _Reader:
             for entry in model.metadata_props
             if entry.key.startswith(files.START_KEY)
         }
+
+    def _output(self, place: str | int) -> str:
+        if isinstance(place, int) and -len(self.outputs) <= place < len(self.outputs):
+            return self.outputs[place]
+        if place not in self.outputs:
+            raise InputError(f"there is no output {place!r}; the outputs are: {', '.join(self.outputs)}")
+        return str(place)
 
     def _constant(self, name: str, value: Any) -> np.ndarray:
         sizes, dtype = self.declared[name]
@@ -113,12 +119,14 @@ class _Reader:
             )
         return shape
 
-    def _by_example(self, trial: int) -> _Layout:
+    def _by_example(self, trial: int, samples: Mapping[str, int]) -> _Layout:
         time, shapes, dynamic = self.roles.time_axes(self.example), {}, dict[str, int]()
-        for name, shape in self.example.items():
+        for name, shape in (
+            self.example | {name: own.shape for name, own in self.first_values.items()}
+        ).items():
             sizes = self.declared[name].sizes or [""] * len(shape)
             shapes[name] = tuple(
-                (size if isinstance(size, int) else trial) if axis == time[name] else n
+                (size if isinstance(size, int) else trial * samples[name]) if axis == time.get(name) else n
                 for axis, (size, n) in enumerate(zip(sizes, shape, strict=False))
             )
             if len(sizes) != len(shape) or any(
@@ -135,6 +143,7 @@ class _Reader:
             shapes | {name: self._shape(name, dynamic, 1) for name in self.fed if name not in shapes},
             {},
             time,
+            next(iter(samples.values()), 1),
         )
 
     def _guesses(self) -> Iterator[list[_Layout]]:
@@ -166,13 +175,20 @@ class _Reader:
                 yield [_Layout(shapes, {frame: batch}, dict.fromkeys(timed, time)) for shapes in trials]
 
     def _start(self, name: str, shape: Shape) -> np.ndarray | None:
-        if name not in self.starts:
-            return None
+        if name not in self.starts or name in self.first_values:
+            return self.first_values.get(name)
         values = np.ravel(json.loads(self.starts[name])).astype(np.float32)
         return np.tile(values, np.prod(shape, dtype=int) // values.size).reshape(shape)
 
     def _trace(self, layout: _Layout) -> tuple[TracedCall, dict[str, str]]:
-        assembly, rows, steps = Assembly(self.weights), layout.size(layout.batch), layout.size(layout.time)
+        assembly, rows = Assembly(self.weights), layout.size(layout.batch)
+        steps = layout.size(layout.time) // layout.samples
+        if any(
+            layout.shapes[name][axis] % max(1, steps)
+            for name, axis in layout.time.items()
+            if axis is not None
+        ):
+            raise ObstacleError([("its inputs", "they do not hold the same number of frames")], 0)
         given = {
             name: Symbol(
                 views.reshape(leaf(Op.INPUT, name, shape), shape), kind=kind_of(self.declared[name].dtype)
@@ -180,7 +196,7 @@ class _Reader:
             for name, shape in layout.shapes.items()
         }
         with views.at_a_trial_length() if steps > 1 else nullcontext():
-            found = Interpreter(self.model, assembly, has_trial_axes=rows * steps > 1).run(
+            found = Interpreter(files.opset(self.model), assembly, has_trial_axes=rows * steps > 1).run(
                 self.model.graph, self.constants | given
             )
         if assembly.obstacles or any(value is UNKNOWN for value in found):
@@ -190,7 +206,7 @@ class _Reader:
         outputs = {
             name: as_symbol(assembly, name, value) for name, value in zip(self.outputs, found, strict=True)
         }
-        named = self.roles.state
+        named = self.named_states
         for name, other in named.items():
             if given[name].node.size != outputs[other].node.size:
                 raise InputError(
@@ -220,7 +236,7 @@ class _Reader:
                     _TYPES[given[name].kind],
                     None if start is None else float(start.flat[0]),
                 )
-                inputs[name] = array.along(layout.batch.get(name), layout.time.get(name))
+                inputs[name] = array.along(layout.batch.get(name), layout.time.get(name), steps)
         returned = [name for name in outputs if name not in pairs.values()]
         if not self.is_shaped:
             returned = [name for name in returned if outputs[name].node.batched]
@@ -277,21 +293,20 @@ class _Reader:
             )
         return None
 
+    def _trials(self, samples: Mapping[str, int]) -> list[_Layout]:
+        first, second = (self._by_example(size, samples) for size in _TRIALS)
+        return [first] if first == second else [first, second]
+
     def read(self) -> Model:
         if self.is_shaped:
-            layouts = [self._by_example(size) for size in _TRIALS]
-            return self._attempt(layouts[: 1 + (layouts[0] != layouts[1])])
-        failures = []
-        for layouts in self._guesses():
-            try:
-                return self._attempt(layouts)
-            except ObstacleError as failure:
-                failures.append(failure)
-        if not failures:
+            readings = list(map(self._trials, self.roles.frame_lengths(self.example)))
+            # A file of a fixed length must hold several frames, or its time axis would go unheeded.
+            readings[1:] = [own for own in readings[1:] if own[0].size(own[0].time) >= 3 * own[0].samples]
+        elif not (readings := list(self._guesses())):
             raise UnsupportedError(
                 f"cannot tell which axes of {self.fed[0]!r} are time and the batch; pass example="
             )
-        raise furthest(failures)
+        return first_that_streams(self._attempt, readings)
 
 
 _state = onnxruntime.capi.onnxruntime_pybind11_state

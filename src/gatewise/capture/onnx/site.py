@@ -17,7 +17,7 @@ Value = np.ndarray | Symbol | None
 
 
 def kind_of(dtype: np.dtype) -> Kind:
-    return Kind.BOOL if dtype.kind == "b" else Kind.INTEGER if dtype.kind in "iu" else Kind.FLOAT
+    return Kind.BOOL if dtype.kind == "b" else Kind.INTEGER if "int" in dtype.name else Kind.FLOAT
 
 
 def as_symbol(assembly: Assembly, name: str, value: np.ndarray | Symbol) -> Symbol:
@@ -43,6 +43,13 @@ class Site:
         self.settings, self.has_trial_axes = files.attributes(node), has_trial_axes
         self.label = f"{files.operator(node)} {node.name or ', '.join(node.output)!r}"
         self.name = (node.name or node.output[0]).strip("/").replace("/", ".")
+
+    def as_operator(self, op: str, inputs: list[Any], settings: dict[str, Any]) -> "Site":
+        """A part of this node's work, which one of ONNX's own operators does."""
+        node = onnx.helper.make_node(
+            op, self.proto.input[: len(inputs)], self.proto.output, self.proto.name, **settings
+        )
+        return Site(self.assembly, node, inputs, self.version, self.has_trial_axes)
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None

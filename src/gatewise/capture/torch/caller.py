@@ -3,10 +3,11 @@ returns."""
 
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gatewise.capture.assembly import FAILURES
@@ -55,15 +56,49 @@ def is_recurrent(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase | nn.RNNCellBase) or hasattr(module, "traced_layers")
 
 
+def cause_of(error: Exception) -> str:
+    """TorchScript puts its traceback first."""
+    text = str(error).strip()
+    return text.rpartition("\n")[2] if "TorchScript" in text else text
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _part(result: Any, place: Any) -> Any:
+    """A place is a position, a key or a field's name; a tuple of those for a nested one; None for the
+    whole."""
+    for key in place if isinstance(place, tuple) else () if place is None else (place,):
+        result = getattr(result, key) if key in getattr(result, "_fields", ()) else result[key]
+    return result
+
+
+def _zero_states(module: nn.Module, frame: Tensor) -> Iterator[Any]:
+    """What the state of a hand-written cell may be. Its weights hold several gates, or meet the frame too."""
+    sizes = {size for own in module.parameters() for size in own.shape}
+    widths = {size // gates for size in sizes for gates in range(1, 5) if size % gates == 0}
+    for size in sorted(own for own in widths | {size - frame.shape[-1] for size in sizes} if own > 1):
+        zeros = torch.zeros((*frame.shape[:-1][:1], size), device=frame.device)
+        yield from (zeros, (zeros, zeros))
+
+
 class Caller(nn.Module):
     """Holds a twin of the module, and in `fed` what goes back into it. So all state is on some module.
 
-    `named` maps an argument of `forward` to the position or key, in its result, of what feeds it.
+    `named` maps an argument of `forward` to the place, in its result, of what feeds it. `starts` has the
+    first values of some of them.
     """
 
-    def __init__(self, module: nn.Module, constants: Mapping[str, Any], named: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        constants: Mapping[str, Any],
+        named: Mapping[str, Any],
+        starts: Mapping[str, Any],
+    ) -> None:
         super().__init__()
-        self.module, self.fed = twin_of(module), dict[str, Any]()
+        self.module, self.fed = twin_of(module), pytree.tree_map_only(Tensor, _fresh, dict(starts))
         self.setup = _Setup(parameters_of(module), dict(constants), dict(named))
         for layer in self.module.modules():
             if is_recurrent(layer):
@@ -80,11 +115,11 @@ class Caller(nn.Module):
         }
         setup.inputs = inputs
         if setup.places is None:
-            result = setup.first_call(self.module, own)
+            result = setup.first_call(self.module, own, self.fed)
         else:
             result = setup.call(self.module, own | {name: Unknown(name) for name in setup.unknown} | self.fed)
         places = setup.places or {}
-        self.fed = {name: result if place is None else result[place] for name, place in places.items()}
+        self.fed = {name: _part(result, places[name]) for name in dict.fromkeys([*self.fed, *places])}
         kept = {id(tensor) for tensor in tensors_in(self.fed)}
         if isinstance(result, tuple | list) and all(isinstance(place, int) for place in places.values()):
             found = tensors_in(
@@ -134,27 +169,50 @@ class _Setup:
     def after_layer(self, layer: nn.Module, args: tuple, result: Any) -> None:
         self._finals += tensors_in(result if isinstance(layer, nn.RNNCellBase) else result[1])
 
-    def first_call(self, module: nn.Module, given: dict[str, Any]) -> Any:
-        open_ = {
-            name: default
-            for name, default in self.parameters.items()
-            if name not in {*given, *self.constants}
-        }
-        self.unknown = [name for name, default in open_.items() if default is REQUIRED]
+    def _opening_call(self, module: nn.Module, given: dict[str, Any]) -> Any:
+        """Required arguments that nobody has given are states: a layer's own, or None at first, or zeros."""
         try:
-            result = self.call(module, given | {name: Unknown(name) for name in self.unknown})
+            return self.call(module, given | {name: Unknown(name) for name in self.unknown})
         except FAILURES:
             if not self.unknown:
                 raise
-            try:
-                result = self.call(module, given | dict.fromkeys(self.unknown))
-            except FAILURES as error:
-                names = ", ".join(self.unknown)
-                raise InputError(
-                    f"{error}; forward also takes {names}: a state has to start from None, and anything else "
-                    "goes in example= or constants="
-                ) from error
-            self.unknown, self.constants = [], self.constants | dict.fromkeys(self.unknown)
+        unknown, self.unknown = self.unknown, []
+        try:
+            result = self.call(module, given | dict.fromkeys(unknown))
+            self.constants |= dict.fromkeys(unknown)
+            return result
+        except FAILURES as error:
+            failure = error
+        fitting = [
+            starts
+            for zeros in _zero_states(module, next(iter(given.values())))
+            if self._returns_alike(module, given, starts := dict.fromkeys(unknown, zeros))
+        ]
+        if len(fitting) != 1:
+            raise InputError(
+                f"{cause_of(failure)}; forward also takes {', '.join(unknown)}: put a signal in "
+                "example=, a fixed value in constants=, and a state in state= with its first value "
+                "in example="
+            ) from failure
+        return self.call(module, given | pytree.tree_map(_fresh, fitting[0]))
+
+    def _returns_alike(self, module: nn.Module, given: dict[str, Any], states: dict[str, Any]) -> bool:
+        """Whether `forward` takes these states, and gives back others of their shapes."""
+        with suppress(*FAILURES):
+            result = self.call(twin_of(module), given | pytree.tree_map(_fresh, states))
+            places = self.named or self._places(result, list(states))
+            before, after = states, {name: _part(result, places[name]) for name in states}
+            return [own.shape for own in tensors_in(before)] == [own.shape for own in tensors_in(after)]
+        return False
+
+    def first_call(self, module: nn.Module, given: dict[str, Any], starts: dict[str, Any]) -> Any:
+        open_ = {
+            name: default
+            for name, default in self.parameters.items()
+            if name not in {*given, *self.constants, *starts}
+        }
+        self.unknown = [name for name, default in open_.items() if default is REQUIRED]
+        result = self._opening_call(module, given | starts)
         states = [
             n
             for n, default in open_.items()
@@ -163,10 +221,10 @@ class _Setup:
         ]
         self.places = self.named or self._places(result, states)
         for name, place in self.named.items():
-            with suppress(LookupError, TypeError):
-                result[place]
-                continue
-            raise InputError(f"forward returns nothing at {place!r} to feed {name!r} from")
+            try:
+                _part(result, place)
+            except (LookupError, TypeError) as error:
+                raise InputError(f"forward returns nothing at {place!r} to feed {name!r} from") from error
         return result
 
     def _places(self, result: Any, states: list[str]) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 """torch's operators on complex values, which the graph holds as two real ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from gatewise.capture.torch.rules import RULES
+import torch
+
+from gatewise.capture.torch.rules import RULES, current
 from gatewise.compat import pytree
 from gatewise.graph import views
 from gatewise.graph.functions import cos, exp, log, sin, where
+from gatewise.graph.library import fourier
 from gatewise.graph.library.activations import atan2, safe_sqrt
+from gatewise.graph.node import Node
 from gatewise.graph.symbol import Symbol, as_symbol
 
 
@@ -100,6 +104,38 @@ def _conjugate(z: Symbol) -> Symbol:
     return _joined(_parts(z)[0], -_parts(z)[1])
 
 
+def _fourier(x: Symbol, axis: int, length: int, scaling: int, *, inverse: bool, one_sided: bool) -> Symbol:
+    def store(matrix: Any) -> Node:
+        return current.tracer.constant(torch.from_numpy(matrix))
+
+    parts = views.move_axis(views.stack([x.node, *filter(None, [x.imaginary])], -1), axis, -2)
+    y = fourier.transform(parts, length, store, inverse=inverse, one_sided=one_sided)
+    scaled = views.move_axis((Symbol(y) / length ** (scaling / 2)).node, -2, axis)
+    real, *imaginary = (views.select(scaled, -1, at) for at in range(y.shape[-1]))
+    return Symbol(real, imaginary=next(iter(imaginary), None))
+
+
+def _complex_fourier(x: Symbol, axes: Sequence[int], scaling: int, forward: bool) -> Symbol:
+    for axis in axes:
+        x = _fourier(x, axis, x.shape[axis], scaling, inverse=not forward, one_sided=False)
+    return x
+
+
+def _fourier_of_real(x: Symbol, axes: Sequence[int], scaling: int, one_sided: bool) -> Symbol:
+    last = _fourier(x, axes[-1], x.shape[axes[-1]], scaling, inverse=False, one_sided=one_sided)
+    return _complex_fourier(last, axes[:-1], scaling, True)
+
+
+def _fourier_to_real(x: Symbol, axes: Sequence[int], scaling: int, length: int) -> Symbol:
+    x = _complex_fourier(x, axes[:-1], scaling, False)
+    return _fourier(x, axes[-1], length, scaling, inverse=True, one_sided=True)
+
+
+FOURIER: dict[str, Callable[..., Symbol]] = {
+    "_fft_r2c": _fourier_of_real,
+    "_fft_c2c": _complex_fourier,
+    "_fft_c2r": _fourier_to_real,
+}
 _FIRST = (
     "neg",
     "sum",
@@ -134,6 +170,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     },
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), lambda a, b: _bilinear(RULES["matmul"], a, b)),
     **dict.fromkeys(("conj_physical", "_conj_physical"), _conjugate),
+    **FOURIER,
+    "constant_pad_nd": _linear("constant_pad_nd", 0, 2),
     "where": _linear("where", 1, 2),
     "masked_fill": _linear("masked_fill", 0, 2),
     "mul": _multiply,

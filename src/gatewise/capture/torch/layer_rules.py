@@ -1,6 +1,7 @@
-"""torch's operators for layers: convolutions, pools, norms and recurrences."""
+"""torch's operators for layers: convolutions, pools, norms, attention and recurrences."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,8 +14,8 @@ from gatewise.capture.recurrent import run_step
 from gatewise.capture.torch.rules import current
 from gatewise.graph import views
 from gatewise.graph.cell import Cell
-from gatewise.graph.functions import concat, normalise, sqrt
-from gatewise.graph.library import convolution
+from gatewise.graph.functions import concat, einsum, normalise, relu, softmax, sqrt, where
+from gatewise.graph.library import activations, convolution
 from gatewise.graph.node import Node
 from gatewise.graph.ops import PER_SEQUENCE, Op
 from gatewise.graph.step import Step
@@ -161,6 +162,49 @@ def _instance_norm(
     )
 
 
+def _replicate(x: Symbol, amounts: Sequence[int]) -> Symbol:
+    padding = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    return x.moved(lambda node: convolution.pad_with_edges(node, padding))
+
+
+def _fold(x: Symbol, sizes: Any, taps: Any, dilation: Any, padding: Any, stride: Any) -> Symbol:
+    pairs = [(own, own) for own in padding]
+    return Symbol(convolution.overlap_add(x.node, sizes, taps, pairs, stride, dilation))
+
+
+def _attention(
+    query: Symbol, key: Symbol, value: Symbol, size: int, heads: int, *arguments: Any, **_: Any
+) -> list[Symbol]:
+    """What `MultiheadAttention` becomes when it is scripted."""
+    weight, bias, out_weight, out_bias, *options = arguments
+    mask, _needs_weights, averages, mask_type = options + [None, True, True, None][len(options) :]
+    q, k, v = (
+        (x @ w.T + b).reshape(*x.shape[:2], heads, -1)
+        for x, w, b in zip((query, key, value), weight.chunk(3, 0), bias.chunk(3, 0), strict=True)
+    )
+    scores = einsum("bqhd,bkhd->bhqk", q, k) / (size // heads) ** 0.5
+    if mask is not None:
+        scores = where((mask[:, None, None] if mask_type == 1 else mask) != 0, -math.inf, scores)
+    shares = softmax(scores, -1)
+    y = einsum("bhqk,bkhd->bqhd", shares, v).reshape(query.shape) @ out_weight.T + out_bias
+    return [y, shares.mean(1) if averages else shares]
+
+
+def _encoder_layer(x: Symbol, size: int, heads: int, *arguments: Any) -> Symbol:
+    """What `TransformerEncoderLayer` becomes when it is scripted."""
+    (is_gelu, norm_first, eps), norms, (w1, b1, w2, b2) = arguments[4:7], arguments[7:11], arguments[11:15]
+    mask, mask_type = [*arguments[15:], None, None][:2]
+    activation = activations.gelu if is_gelu else relu
+    blocks = (
+        lambda y: _attention(y, y, y, size, heads, *arguments[:4], mask, False, False, mask_type)[0],
+        lambda y: activation(y @ w1.T + b1) @ w2.T + b2,
+    )
+    for block, gain, shift in zip(blocks, norms[::2], norms[1::2], strict=True):
+        norm = partial(_layer_norm, shape=[size], weight=gain, bias=shift, eps=eps)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x
+
+
 def _one_direction(
     step: Step,
     inputs: Sequence[Node],
@@ -271,6 +315,10 @@ RULES: dict[str, Callable[..., Any]] = {
     **{f"max_pool{rank}d": partial(_max_pool, rank) for rank in (1, 2, 3)},
     **{f"avg_pool{rank}d": partial(_average_pool, rank) for rank in (1, 2, 3)},
     **{f"adaptive_avg_pool{rank}d": _adaptive_average_pool for rank in (1, 2, 3)},
+    **{f"replication_pad{rank}d": _replicate for rank in (1, 2, 3)},
+    "col2im": _fold,
+    "_native_multi_head_attention": _attention,
+    "_transformer_encoder_layer_fwd": _encoder_layer,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,

@@ -98,3 +98,9 @@ def read(module: nn.Module, path: str) -> Any:
 def write(module: nn.Module, path: str, value: Any) -> None:
     owner, _, name = path.rpartition(".")
     setattr(dict(module.named_modules())[owner], name, value)
+
+
+def is_number(module: nn.Module, path: str) -> bool:
+    """Whether an attribute holds a Python number, and could hold a tensor instead."""
+    owner = dict(module.named_modules())[path.rpartition(".")[0]]
+    return type(read(module, path)) in (int, float) and not isinstance(owner, torch.jit.ScriptModule)

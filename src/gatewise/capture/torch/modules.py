@@ -11,16 +11,23 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gatewise.capture import calls
-from gatewise.capture.assembly import FAILURES, Assembly, ObstacleError, furthest, unused_name
+from gatewise.capture.assembly import (
+    FAILURES,
+    Assembly,
+    ObstacleError,
+    first_that_streams,
+    furthest,
+    unused_name,
+)
 from gatewise.capture.calls import Array, State, TracedCall
 from gatewise.capture.checking import Source, check_against_source
 from gatewise.capture.roles import Roles
 from gatewise.capture.torch import module_state
-from gatewise.capture.torch.caller import Caller, is_recurrent, parameters_of
+from gatewise.capture.torch.caller import Caller, cause_of, is_recurrent, parameters_of
 from gatewise.capture.torch.draws import Draw
 from gatewise.capture.torch.module_state import Snapshot, snapshot
 from gatewise.capture.torch.tracer import Tracer, as_array, kind_of, tensors_in, without_kernels
-from gatewise.compat import plain_operators
+from gatewise.compat import plain_operators, pytree
 from gatewise.errors import InputError
 from gatewise.graph import build, views
 from gatewise.graph.node import Node, leaf
@@ -32,6 +39,10 @@ from gatewise.runtime.model import Model, UnsupportedError
 _TYPES = {Kind.BOOL: "bool", Kind.INTEGER: "int64", Kind.FLOAT: "float32"}
 # The sizes of the batch and of time in two trials.
 _TRIALS = ((2, 9), (3, 13))
+
+
+def _class_name(module: nn.Module) -> str:
+    return module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
 
 
 class _ModuleTracer(Tracer):
@@ -74,7 +85,7 @@ class _ModuleTracer(Tracer):
 
     def _label(self, operation: str) -> str:
         path, module = self.running[-1]
-        place = f"{type(module).__name__} {self.prefix}{path}".rstrip(". ")
+        place = f"{_class_name(module)} {self.prefix}{path}".rstrip(". ")
         return (
             place
             if type(module).__module__.startswith(("torch.nn.", "gatewise.nn"))
@@ -138,6 +149,11 @@ class _Input(NamedTuple):
     dtype: torch.dtype
     batch_axis: int | None = None
     time_axis: int | None = None
+    samples: int = 1
+
+    @property
+    def steps(self) -> int:
+        return 1 if self.time_axis is None else self.shape[self.time_axis] // self.samples
 
     def random(self, like: Tensor) -> Tensor:
         values = torch.rand(self.shape) + 0.5 if self.dtype.is_floating_point else torch.zeros(self.shape)
@@ -158,7 +174,9 @@ class _Attribute(NamedTuple):
         for at, (before, tensor) in enumerate(zip(known, leaves, strict=True)):
             if isinstance(tensor, Tensor):
                 name = self.path.removeprefix("module.") + f".{at}" * (len(leaves) > 1)
-                if self.path == "fed":
+                if self.path == "fed" and all(isinstance(own, Tensor) for own in self.now.value().values()):
+                    name = list(self.now.value())[at]
+                elif self.path == "fed":
                     name = "hc"[at] if len(leaves) <= 2 else f"state.{at}"
                 start = torch.zeros_like(tensor)
                 if isinstance(before, Tensor) and before.numel() and before.dim() <= tensor.dim():
@@ -169,12 +187,20 @@ class _Attribute(NamedTuple):
 class _Reader:
     def __init__(self, module: nn.Module, roles: Roles, weights: dict[str, np.ndarray], prefix: str) -> None:
         self.module, self.roles, self.weights, self.prefix = module, roles, weights, prefix
-        self.constants = dict(roles.constants)
+        self.constants, self.starts = dict(roles.constants), dict[str, Any]()
+        # Attributes that hold a Python number which changes. While it is traced, a module has tensors there.
+        self.counters: list[str] = []
         self.like = next((own for own in module.parameters() if own.is_floating_point()), torch.zeros(()))
-        self.label = f"{type(module).__name__} {prefix}".rstrip(". ")
+        self.label = f"{_class_name(module)} {prefix}".rstrip(". ")
+
+    def _plain_caller(self) -> Caller:
+        return Caller(self.module, self.constants, self.roles.state, self.starts)
 
     def _caller(self) -> Caller:
-        return Caller(self.module, self.constants, self.roles.state)
+        caller = self._plain_caller()
+        for path in self.counters:
+            module_state.write(caller, path, torch.tensor(module_state.read(caller, path)))
+        return caller
 
     def _states(self, inputs: Mapping[str, _Input]) -> tuple[Caller, dict[str, _Attribute]]:
         """A caller that is under way, and each attribute that its calls change."""
@@ -189,6 +215,10 @@ class _Reader:
             for path, now in last.items()
             if not all(path in own and own[path].equals(now) for own in taken[1:3])
         ]
+        counters = [path for path in changing if path in start and module_state.is_number(caller, path)]
+        if counters and not self.counters:
+            self.counters = counters
+            return self._states(inputs)
         for path in changing:
             if path not in first or first[path].outline != last[path].outline:
                 reason = "it changes from call to call, and is not a fixed set of tensors"
@@ -234,9 +264,8 @@ class _Reader:
             for name, extra in extras.items()
         }
         first = next(iter(inputs.values()))
-        rows, steps = (
-            1 if axis is None else first.shape[axis] for axis in (first.batch_axis, first.time_axis)
-        )
+        rows = 1 if first.batch_axis is None else first.shape[first.batch_axis]
+        steps = max(own.steps for own in inputs.values())
         assembly, states = Assembly(self.weights), dict[str, State]()
         assembly.is_approximate = self.like.element_size() < 4
         if steps > 1:
@@ -266,7 +295,7 @@ class _Reader:
                 own.shape,
                 _TYPES[kind_of(torch.empty(0, dtype=own.dtype))],
                 extras[name].default if name in extras else None,
-            ).along(own.batch_axis, own.time_axis if steps > 1 else None)
+            ).along(own.batch_axis, own.time_axis if steps > 1 else None, steps)
             for name, own in inputs.items()
         }
         returned = {
@@ -282,7 +311,7 @@ class _Reader:
         return TracedCall(assembly, arrays, returned, states, rows, steps), bool(attributes)
 
     def _source(self, names: Sequence[str], inputs: Mapping[str, _Input]) -> Source:
-        caller = self._caller()
+        caller = self._plain_caller()
 
         def source(arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
             types = {name: own.dtype for name, own in inputs.items() if not own.dtype.is_floating_point}
@@ -304,7 +333,7 @@ class _Reader:
             except UnsupportedError:
                 raise
             except FAILURES as error:
-                raise ObstacleError([(self.label, f"calling it fails: {error}")], 0) from error
+                raise ObstacleError([(self.label, f"calling it fails: {cause_of(error)}")], 0) from error
             call = calls.one_frame(whole)
             models.append(calls.as_model(call, shaped=self.roles.example is not None))
         calls.require_same(models[0], models[-1])
@@ -320,8 +349,8 @@ class _Reader:
 
     def by_example(self, batch: int) -> Model:
         names = list(parameters_of(self.module))
-        example = self.roles.named_example(names)
-        self.roles.check_names(example, names)
+        example, starts = self.roles.named_example(names)
+        self.starts = pytree.tree_map_only(np.ndarray, torch.tensor, starts)
         self.constants |= {
             name: value for name, value in example.items() if not isinstance(value, Tensor | np.ndarray)
         }
@@ -332,19 +361,17 @@ class _Reader:
             raise InputError("example has to hold at least one array")
         shapes = calls.of_one_row({name: tuple(own.shape) for name, own in tensors.items()}, batch)
         time = self.roles.time_axes(shapes)
-        trials = [
-            {
-                name: _Input(
-                    tuple(steps if axis == time[name] else n for axis, n in enumerate(shape)),
-                    tensors[name].dtype,
-                    None,
-                    time[name],
-                )
-                for name, shape in shapes.items()
-            }
-            for _, steps in _TRIALS
-        ]
-        return self.attempt(trials[: 1 + (trials[0] != trials[1])])
+
+        def attempt(samples: Mapping[str, int]) -> Model:
+            def of_length(name: str, steps: int) -> _Input:
+                own = samples.get(name, 1)
+                shape = tuple(steps * own if axis == time[name] else n for axis, n in enumerate(shapes[name]))
+                return _Input(shape, tensors[name].dtype, None, time[name], own)
+
+            trials = [{name: of_length(name, steps) for name in shapes} for _, steps in _TRIALS]
+            return self.attempt(trials if samples else trials[:1])
+
+        return first_that_streams(attempt, self.roles.frame_lengths(shapes))
 
     def _layouts(self, size: int | None) -> Iterator[Callable[[int, int], _Input]]:
         """Each takes the rows and the steps. Without a size, frames are token ids."""
@@ -357,7 +384,7 @@ class _Reader:
 
     def by_trying(self, sizes: Sequence[int | None]) -> Model:
         names, failures = list(parameters_of(self.module)), []
-        self.roles.check_names({}, names)
+        self.roles.named_example(names)
         # A module whose state has room for one row cannot be tried on more.
         for most_rows in (max(_TRIALS)[0], 1):
             for layout in (layout for size in sizes for layout in self._layouts(size)):

@@ -33,7 +33,7 @@ from gatewise.graph.library import activations, linear_algebra
 from gatewise.graph.library.activations import safe_sqrt
 from gatewise.graph.library.convolution import pad
 from gatewise.graph.library.indexing import argsort, picked, scattered
-from gatewise.graph.library.rearranging import rearranged
+from gatewise.graph.library.rearranging import combined_at, rearranged
 from gatewise.graph.node import Node
 from gatewise.graph.strides import Strided
 from gatewise.graph.symbol import FUNCTIONS, Kind, Symbol, as_symbol
@@ -232,8 +232,16 @@ def _index_put(
         return scattered(
             x, index, values.broadcast_to((x.shape[0], *x.shape[2:])).reshape(shape), 1, adding=accumulate
         )
-    if accumulate:
-        raise ValueError("it cannot accumulate; use scatter_add")
+    used = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if len(used) == 1 and not isinstance(index := used[max(used)], Known) and index.kind is Kind.INTEGER:
+        before, after = x.shape[: max(used)], x.shape[max(used) + 1 :]
+        own = values.broadcast_to((*before, *index.shape, *after)).reshape(*before, -1, *after)
+        index = _wrapped(index, x.shape[len(before)]).reshape(-1, *[1] * len(after))
+        return scattered(x, index.broadcast_to(own.shape), own, len(before), adding=accumulate)
+    if accumulate and all(isinstance(index, Known) for index in used.values()):
+        known = [index.tensor.cpu() if isinstance(index, Known) else None for index in indices]
+        places = torch.ops.aten.index(torch.arange(x.node.size).reshape(x.shape), known).numpy()
+        return Symbol(combined_at(x.node, places, values.broadcast_to(places.shape).node, operator.add))
     return _moves("index_put", 0, 2)(x, indices, values)
 
 
@@ -498,11 +506,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "scatter_add": partial(_scatter, reduce="add"),
     "one_hot": _one_hot,
     **{name: _moves(name, 0, 1) for name in ("slice_scatter", "select_scatter", "diagonal_scatter")},
-    **{
-        f"{kind}_pad{rank}d": _moves(f"{kind}_pad{rank}d", 0)
-        for kind in ("reflection", "replication")
-        for rank in (1, 2, 3)
-    },
+    **{f"reflection_pad{rank}d": _moves(f"reflection_pad{rank}d", 0) for rank in (1, 2, 3)},
     **{name: _moves(name, 0) for name in ("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "im2col")},
     **{f"upsample_nearest{rank}d": _moves(f"upsample_nearest{rank}d", 0) for rank in (1, 2, 3)},
 }

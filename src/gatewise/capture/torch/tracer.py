@@ -27,7 +27,7 @@ from gatewise.graph.ops import Op
 from gatewise.graph.strides import Strided
 from gatewise.graph.symbol import NO_BRANCHES, Kind, Symbol
 
-RULES = rules.RULES | layer_rules.RULES
+RULES = rules.RULES | layer_rules.RULES | complex_rules.FOURIER
 FACTORIES = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0, "full": None}
 _READS_VALUES = {"_local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "nonzero", "masked_select"}
 # Checks of values. A kernel cannot raise, and gives NaN where they would.

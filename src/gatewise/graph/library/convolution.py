@@ -6,6 +6,8 @@ Values are (..., channels, *axes), as in torch and ONNX. Padding is a pair for e
 from collections.abc import Sequence
 from math import prod
 
+import numpy as np
+
 from gatewise.graph import build, views
 from gatewise.graph.node import Node
 from gatewise.graph.ops import Op
@@ -24,6 +26,17 @@ def pad(x: Node, padding: Padding, value: float = 0.0) -> Node:
         ]
         x = views.concat([ends[0], cut, ends[1]], axis)
     return x
+
+
+def pad_with_edges(x: Node, padding: Padding) -> Node:
+    """Along the last axes, with copies of the first and the last element."""
+    for axis, amounts in enumerate(padding, x.rank - len(padding)):
+        before, after = (
+            views.expand(views.narrow(x, axis, end, 1), (*x.shape[:axis], max(0, n), *x.shape[axis + 1 :]))
+            for end, n in zip((0, x.shape[axis] - 1), amounts, strict=True)
+        )
+        x = views.concat([before, x, after], axis)
+    return pad(x, [(min(0, before), min(0, after)) for before, after in padding])
 
 
 def windows(x: Node, taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]) -> Node:
@@ -112,6 +125,27 @@ def transposed_convolution(
         return views.narrow(woven, axis, 0, length)
 
     return phases(kernel, [], [])
+
+
+def overlap_add(
+    x: Node,
+    sizes: Sequence[int],
+    taps: Sequence[int],
+    padding: Padding,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> Node:
+    """The adjoint of `windows`, as torch's `fold`: (..., channels * taps, positions) to (..., channels,
+    *sizes)."""
+    counts, cut = [], []
+    for size, tap, (before, after), step, gap in zip(sizes, taps, padding, strides, dilations, strict=True):
+        whole, rest = divmod(size + before + after - (tap - 1) * gap - 1, step)
+        counts.append(whole + 1)
+        cut.append((before, after - rest))
+    lead = (*x.shape[:-2], x.shape[-2] // prod(taps))
+    ones = build.table(np.eye(prod(taps)).reshape(-1, 1, *taps))
+    y = transposed_convolution(views.reshape(x, (*lead, prod(taps), *counts)), ones, cut, strides, dilations)
+    return views.reshape(y, (*lead, *sizes))
 
 
 def pool(

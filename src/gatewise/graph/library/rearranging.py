@@ -1,5 +1,6 @@
 """Any operation that only moves elements, from what it does to their positions."""
 
+import operator
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from gatewise.graph import build, views
 from gatewise.graph.node import Node
 from gatewise.graph.strides import Strided
+from gatewise.graph.symbol import Symbol
 
 # Past this many pieces, one table of positions serves better than views do.
 _MOST_PIECES = 48
@@ -31,6 +33,29 @@ def rearranged(function: Callable[..., Any], sources: Sequence[Node]) -> list[No
         _Reader([views.constant(0), *sources], [0, *starts]).read(np.asarray(found))
         for found in function(*labels)
     ]
+
+
+def combined_at(
+    x: Node, places: np.ndarray, values: Node, combine: Callable[[Symbol, Symbol], Symbol] | None
+) -> Node:
+    """`x`, with `values` combined into its elements at `places`, or without `combine` put in their place."""
+    places = places.ravel()
+    pending = np.arange(places.size)[::-1]
+    # Each round takes one value for each element.
+    while pending.size:
+        firsts = np.unique(places[pending], return_index=True)[1]
+        chosen, pending = pending[firsts], np.delete(pending, firsts)
+
+        def overwritten(base: np.ndarray, new: np.ndarray, chosen: np.ndarray = chosen) -> list[np.ndarray]:
+            base.flat[places[chosen]] = new.flat[chosen]
+            return [base]
+
+        if combine is None:
+            return rearranged(overwritten, [x, values])[0]
+        neutral = {operator.add: 0, operator.mul: 1}.get(combine)
+        base = x if neutral is None else views.constant(neutral, x.shape)
+        x = combine(Symbol(x), Symbol(rearranged(overwritten, [base, values])[0])).node
+    return x
 
 
 def _steps(labels: np.ndarray, axis: int) -> np.ndarray:

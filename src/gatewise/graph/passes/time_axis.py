@@ -13,7 +13,7 @@ from gatewise.graph.strides import Shape, Strided, dense_strides
 
 MIXES = "it mixes different frames, or does not treat them alike"
 OUT_OF_ORDER = "it does not run through the frames in the order of their arrival"
-_STRIDED = "it strides over the frames; give an example whose time axis holds a whole number of its strides"
+_STRIDED = "it strides over the frames; give an example as long as all its strides together, which is a frame"
 
 
 class Window(NamedTuple):
