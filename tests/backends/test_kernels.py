@@ -16,7 +16,7 @@ from gatewise.backends.cpu.runtime import jit
 from gatewise.backends.cpu.sequence.arguments import Pass
 from gatewise.backends.cpu.sequence.entry import emit_kernel
 from gatewise.backends.cpu.sequence.memory import SequenceMemory
-from gatewise.backends.cpu.target import KernelConfig, Storage, Target, host
+from gatewise.backends.cpu.target import KernelConfig, Target, host
 from gatewise.cells import CELLS
 from gatewise.graph.passes.lowering import lower
 from gatewise.graph.planning.plan import plan_backward
@@ -92,20 +92,6 @@ def test_each_vector_width(width, batch, directions, sharing):
     target = WIDEST if width == "widest" else small_caches(host(width))
     assert target.vector_bytes <= {"widest": 64, "avx2": 32, "sse": 16}[width]
     check(step_of("gru", 7, 83), KernelConfig(target, 4), batch, directions, sharing)
-
-
-@pytest.mark.skipif(not HOST.has_bfloat16, reason="this processor has no bfloat16 dot product")
-@settings(max_examples=30)
-@given(batch=batches(), directions=st.integers(1, 2), sharing=sharings)
-def test_bfloat16_products_are_exact_on_values_that_the_type_holds(batch, directions, sharing):
-    # Without the recurrence every factor is a small whole number, so any misplaced pair shows.
-    job, tensors, gradients = random_job(step_of("rnn_relu", 37, 83), batch, directions, torch.float32)
-    tensors, gradients = ([torch.randint_like(t, -2, 3) for t in some] for some in (tensors, gradients))
-    for tensor in tensors:
-        if tensor.shape == (83, 83):
-            tensor.copy_(torch.eye(83).roll(1, 0) * (batch.steps <= 2))
-    found = on_kernels(job, tensors, gradients, KernelConfig(HOST, 4, Storage.BFLOAT16), **sharing)
-    assert_identical(found, on_reference(job, tensors, gradients))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gatewise.backends.cpu.stream.arrays import MAX_ARRAYS, MAX_AXES
+from gatewise.backends.cpu.stream.array_layout import MAX_ARRAYS, MAX_AXES
 from gatewise.backends.cpu.stream.program import InputSpec, StreamProgram
 from gatewise.backends.cpu.target import KernelConfig, Storage
 from gatewise.errors import InputError, ModelFileError

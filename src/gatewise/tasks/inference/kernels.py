@@ -86,7 +86,7 @@ def _run(step: Step, directions: int, lengths: Array | None, arrays: Sequence[Ar
     allocate = np.zeros if batch.has_padding else np.empty
     outputs = [allocate((steps, rows, directions * node.size), np.float32) for node in step.outputs]
     finals = [np.empty((directions, rows, node.size), np.float32) for node in step.states]
-    if batch.tokens:
+    if batch.row_steps:
         compiled = program(lowered.step, 4)
         words = [
             0 if own is None else own.ctypes.data for own in (None, *initial, *finals, *outputs, *leaves)

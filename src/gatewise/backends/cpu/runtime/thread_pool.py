@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from gatewise.backends.cpu.codegen.builder import I32, I64, POINTER, VOID, FunctionBuilder, Pointer, Value
 from gatewise.backends.cpu.codegen.thread_group import SPINS, spinning
-from gatewise.backends.cpu.runtime.threads import LINE_WORDS, Slot
+from gatewise.backends.cpu.runtime.pool_layout import LINE_WORDS, Slot
 from gatewise.backends.cpu.target import KernelConfig
 
 

@@ -11,7 +11,6 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from enum import IntEnum, auto
 from functools import cache
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from gatewise.backends.cpu import system
 from gatewise.backends.cpu.runtime import jit, openmp
 from gatewise.backends.cpu.runtime.load import WINDOW_SECONDS, LoadMeter
+from gatewise.backends.cpu.runtime.pool_layout import LINE_WORDS, Slot
 from gatewise.backends.cpu.target import KernelConfig, host
 
 if TYPE_CHECKING:
@@ -29,18 +29,11 @@ if sys.platform == "linux":
 else:
     on_all_cpus = nullcontext
 
-MAX_THREADS, LINE_WORDS = 256, 16
+MAX_THREADS = 256
 # A few members cost little on fewer cores, so small settings give the same bits under any affinity or quota.
 _MEMBERS_ANYWHERE = 4
 _INT, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
 Kernel = ctypes.CFUNCTYPE(None, _INT, _INT, _ADDRESS)
-
-
-class Slot(IntEnum):
-    """The words of one thread in our own pool. The first line has only STATE and THREADS, for the whole."""
-
-    STATE = 0
-    FIRST, STOP, LOCK, FUNCTION, ARGUMENTS, THREADS = auto(), auto(), auto(), auto(), auto(), auto()
 
 
 def address_of(function: Any) -> int:

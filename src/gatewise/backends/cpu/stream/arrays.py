@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from enum import IntEnum, auto
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,16 +10,18 @@ import numpy as np
 
 from gatewise.backends.cpu.runtime import jit
 from gatewise.backends.cpu.runtime.threads import address_of, keep_for_ever, python_function
+from gatewise.backends.cpu.stream.array_layout import (
+    HEAD_WORDS,
+    MAX_AXES,
+    WRITEABLE,
+    Context,
+    Field,
+)
 from gatewise.backends.cpu.target import KernelConfig, host
 
 if TYPE_CHECKING:
     from llvmlite import ir
 
-# An object's header ends with its type.
-HEAD_WORDS = object.__basicsize__ // 8
-MAX_ARRAYS, MAX_AXES = 128, 12
-READABLE = 0x101  # C_CONTIGUOUS and ALIGNED
-WRITEABLE = READABLE | 0x400
 _METH_FASTCALL, _ABI_VERSION = 0x80, 0x02000000
 # Positions in the table of NumPy's C interface.
 _GET_ABI_VERSION, _NEW_FROM_DESCR = 0, 94
@@ -32,27 +33,6 @@ _PYTHON_FUNCTIONS = (
     "PyTuple_New",
     "PyTuple_SetItem",
 )
-
-
-class Field(IntEnum):
-    """The words of an array."""
-
-    DATA, AXES, SHAPE = HEAD_WORDS, HEAD_WORDS + 1, HEAD_WORDS + 2
-    TYPE, FLAGS = HEAD_WORDS + 5, HEAD_WORDS + 6
-
-
-class Context(IntEnum):
-    """What the functions know of one kernel.
-
-    The kernel's own words follow, then an `Expected` for each array.
-    """
-
-    KERNEL = 0
-    NONE, NDARRAY, INPUTS, OUTPUTS, OVERLAP_BYTES, END = auto(), auto(), auto(), auto(), auto(), auto()
-
-
-class Expected(IntEnum):
-    TYPE, AXES, SHAPE, END = 0, 1, 2, 2 + MAX_AXES
 
 
 class _MethodDefinition(ctypes.Structure):

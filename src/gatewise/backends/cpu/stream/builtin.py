@@ -16,7 +16,7 @@ from gatewise.backends.cpu.codegen.builder import (
     Pointer,
     Value,
 )
-from gatewise.backends.cpu.stream.arrays import (
+from gatewise.backends.cpu.stream.array_layout import (
     HEAD_WORDS,
     MAX_ARRAYS,
     READABLE,
