@@ -12,15 +12,12 @@ from torch.nn import functional
 from gatewise.data.ragged import Ragged
 from gatewise.data.signal.audio import check_model_rate
 from gatewise.tasks.layers import dropout, locked_dropout, maximum_over_time, recurrent, within
+from gatewise.tasks.signal.features import FEWEST_HELD_OUT as FEWEST_HELD_OUT
+from gatewise.tasks.signal.features import MAX_SCALED, SOUND_STRIDE, mean_and_deviation
 from gatewise.training.objective import Loss, Network, epochs_for
 
 # A typical sequence is stacked into at most this many steps: fewer steps learn faster and cost less.
 _USUAL_STEPS = 50
-SOUND_STRIDE = 3
-#: In deviations: a wild reading should not drown the rest of its sequence.
-MAX_SCALED = 50.0
-#: With fewer sequences than this to spare, training on all of them is worth more than a noisy validation.
-FEWEST_HELD_OUT = 100
 
 
 class SignalBatch(NamedTuple):
@@ -66,15 +63,6 @@ class Scaling(nn.Module):
         return (x - self.mean) / self.deviation
 
 
-def mean_and_deviation(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of each column, leaving out NaN. A constant column gets a deviation that changes nothing much."""
-    known = ~np.isnan(values)
-    counts = known.sum(axis=0).clip(min=1)
-    mean = np.sum(values, axis=0, where=known, dtype=np.float64) / counts
-    deviation = np.sqrt(np.sum(np.square(values - mean), axis=0, where=known) / counts)
-    return mean, np.where(deviation > 1e-7 * np.abs(mean) + 1e-30, deviation, np.maximum(np.abs(mean), 1))
-
-
 class SignalEncoder(nn.Module):
     """Scales the frames, stacks `stride` of them into a step, and reads the steps with recurrent layers."""
 
@@ -97,7 +85,8 @@ class SignalEncoder(nn.Module):
         x = self.scaling(frames).nan_to_num().clamp(-MAX_SCALED, MAX_SCALED)
         if is_noisy and self.is_sound:
             x = x * _kept_bands(x.shape[1], x.shape[2], self.noise)
-        x = functional.pad(x * within(lengths, len(x))[..., None], (0, 0, 0, 0, 0, -len(x) % self.stride))
+        size = x.shape[0]
+        x = functional.pad(x * within(lengths, size)[..., None], (0, 0, 0, 0, 0, -size % self.stride))
         x = x.unflatten(0, (-1, self.stride)).transpose(1, 2).flatten(2)
         x = dropout(functional.gelu(self.entry(x)), self.noise / 2, self.training)
         steps = (lengths + self.stride - 1) // self.stride
