@@ -13,9 +13,10 @@ from gatewise import nn
 from gatewise.ops import sigmoid, tanh
 
 B, T, H = 32, 100, 128
+_COMMON = ("zeros", "tanh", "exp", "maximum", "cos", "sin", "concatenate")
 
 TORCH = SimpleNamespace(
-    **{name: getattr(torch, name) for name in ("zeros", "tanh", "sigmoid", "relu", "exp", "maximum")},
+    **{name: getattr(torch, name) for name in (*_COMMON, "sigmoid", "relu")},
     softplus=functional.softplus,
     log_sigmoid=functional.logsigmoid,
     split=lambda x, parts: x.chunk(parts, -1),
@@ -40,12 +41,12 @@ def _ours(layer, x, gradient, **arguments):
 
 
 def _eager(prepare, parameters, x):
-    state, items, step = prepare(TORCH, parameters, x, H)
+    state, items, step, *rest = prepare(TORCH, parameters, x, H)
     outputs = []
     for item in zip(*items, strict=True):
         state, output = step(state, item)
         outputs.append(output)
-    return torch.stack(outputs)
+    return rest[0](torch.stack(outputs)) if rest else torch.stack(outputs)
 
 
 def _jax(prepare, parameters, x, gradient):
@@ -53,15 +54,16 @@ def _jax(prepare, parameters, x, gradient):
     import jax.numpy as jnp
 
     xp = SimpleNamespace(
-        **{name: getattr(jnp, name) for name in ("zeros", "tanh", "exp", "maximum")},
+        **{name: getattr(jnp, name) for name in _COMMON},
         **{name: getattr(jax.nn, name) for name in ("sigmoid", "relu", "softplus", "log_sigmoid")},
         split=lambda x, parts: jnp.split(x, parts, -1),
         layer_norm=lambda x, gain, shift: jax.nn.standardize(x, epsilon=1e-5) * gain + shift,
     )
 
     def network(x, *values):
-        state, items, step = prepare(xp, dict(zip(parameters, values, strict=True)), x, H)
-        return jax.lax.scan(step, state, items)[1]
+        state, items, step, *rest = prepare(xp, dict(zip(parameters, values, strict=True)), x, H)
+        outputs = jax.lax.scan(step, state, items)[1]
+        return rest[0](outputs) if rest else outputs
 
     @jax.jit
     def both(gradient, *leaves):
@@ -73,7 +75,8 @@ def _jax(prepare, parameters, x, gradient):
 
 
 def _cell_rows(names, x, gradient):
-    for name in names:
+    # The cells with matrix states are timed in `heads`, against faster peers.
+    for name in (name for name in names if hasattr(equations, name)):
         layer, prepare = nn.Recurrent(name, H, H), getattr(equations, name)
         parameters = {key.removesuffix("_l0"): value for key, value in layer.named_parameters()}
         eager = partial(

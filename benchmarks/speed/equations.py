@@ -1,7 +1,8 @@
 """The cells as someone without gatewise would write them, once for torch and JAX.
 
 Each takes `xp` (the functions), the parameters, and the input of all steps. It does what can be done for all
-steps at once, and returns the initial state, the per-step values and the step function.
+steps at once, and returns the initial state, the per-step values and the step function. A fourth result is
+what remains to be done to the outputs of all steps.
 """
 
 
@@ -130,6 +131,22 @@ def mamba(xp, p, x, size):
 
     dt = xp.softplus(_linear(p, "dt", selected[..., :rank]))
     return (xp.zeros((x.shape[1], size, states)),), (u, dt, *xp.split(selected[..., rank:], 2)), step
+
+
+def lru(xp, p, x, size):
+    radius, phase = xp.exp(-xp.exp(p["nu_log"])), xp.exp(p["theta_log"])
+    a, b, gamma = radius * xp.cos(phase), radius * xp.sin(phase), (1 - radius**2) ** 0.5
+    into_real, into_imaginary, skip = xp.split(_linear(p, "ih", x), 3)
+
+    def step(state, item):
+        real, imaginary = a * state[0] - b * state[1] + item[0], b * state[0] + a * state[1] + item[1]
+        return (real, imaginary), xp.concatenate([real, imaginary], -1)
+
+    def finish(states):
+        y, gate = xp.split(_linear(p, "glu", _linear(p, "out", states) + skip), 2)
+        return y * xp.sigmoid(gate)
+
+    return (xp.zeros((x.shape[1], size)),) * 2, (gamma * into_real, gamma * into_imaginary), step, finish
 
 
 def ltc(xp, p, x, size, unfolds=6):

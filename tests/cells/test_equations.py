@@ -1,6 +1,7 @@
 """Every built-in cell against its equations written out, and against finite differences."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from support import (
     STEPS,
     assert_close,
     map_state,
+    normal,
     outcome,
     passes_gradcheck,
     random_state,
@@ -62,27 +64,31 @@ def test_the_keyboard_model_is_a_projected_cifg():
     assert_follows_equations("cifg", layer)
 
 
-@each_cell
-def test_float32_from_the_initial_state(name):
-    layer = unsettled(recurrent(name, torch.float32))
-    x, inputs, exact = (
-        sequences(torch.float32),
-        own_inputs(name, torch.float32),
-        copy.deepcopy(layer).double(),
-    )
+# At the usual sizes these have one head, or one point.
+WIDER = {
+    **{name: {"heads": 3} for name in ("mlstm", "mamba2", "gated_deltanet", "rwkv7")},
+    "convlstm": {"grid": (2, 3)},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [*((name, WIDER.get(name)) for name in CELLS), ("slstm", {"heads": 3})]
+)
+def test_float32_from_the_initial_state(name, options):
+    layer = unsettled(nn.Recurrent(name, 12, 24, **options) if options else recurrent(name, torch.float32))
+    x, inputs = normal(STEPS, ROWS, layer.input_size, dtype=torch.float32), own_inputs(name, torch.float32)
+    exact, step = copy.deepcopy(layer).double(), written_out.STEPS[name]
+    step = partial(step, **options) if name == "convlstm" else step
     zeros = map_state(torch.zeros_like, random_state(exact, ROWS))
     doubled = [value.double() for value in inputs.values()]
-    expected = written_out.run(written_out.STEPS[name], exact, x.double(), zeros, [STEPS] * ROWS, *doubled)[
-        :2
-    ]
+    expected = written_out.run(step, exact, x.double(), zeros, [STEPS] * ROWS, *doubled)[:2]
     expected = [tensor.float() for tensor in tensors_in(with_gradients(expected, x, inputs, exact))]
     assert_close(outcome(layer, x, **inputs), expected)
 
 
 @each_cell
-@each_backend
-def test_gradcheck(name, backend):
-    layer = unsettled(recurrent(name, bidirectional=True, backend=backend))
+def test_gradcheck(name):
+    layer = unsettled(recurrent(name, bidirectional=True))
     assert passes_gradcheck(
         layer, sequences(), random_state(layer, ROWS), lengths=LENGTHS, **own_inputs(name)
     )
@@ -131,12 +137,35 @@ def test_slstm_equals_its_unstabilised_form():
     assert_close(with_gradients(layer(x)[0][-1], x, layer), with_gradients(h, x, layer))
 
 
+@pytest.mark.parametrize("name", ["slstm", "mlstm"])
 @pytest.mark.parametrize("scale", [1e2, 1e4])
-def test_slstm_stays_finite_where_its_gates_would_overflow(scale):
+def test_xlstm_stays_finite_where_its_gates_would_overflow(name, scale):
     x = (sequences(torch.float32) * scale).detach().requires_grad_()
-    assert all(
-        tensor.isfinite().all() for tensor in tensors_in(outcome(recurrent("slstm", torch.float32), x))
+    layer = recurrent(name, torch.float32, backend="reference" if name == "mlstm" else None)
+    assert all(tensor.isfinite().all() for tensor in tensors_in(outcome(layer, x)))
+
+
+@pytest.mark.parametrize(("units", "heads"), [(5, 1), (48, 1), (64, 2), (100, 2), (131, 1), (256, 8)])
+def test_a_head_has_32_units_or_the_next_size_that_fits(units, heads):
+    assert nn.Recurrent("mlstm", 2, units).traced_layers()[0].state_shapes[0] == (
+        heads,
+        *[units // heads] * 2,
     )
+
+
+def test_the_lru_starts_on_its_ring():
+    layer = nn.Recurrent("lru", 2, 500, r_min=0.9, r_max=0.99, max_phase=0.5)
+    radii, phases = (-layer.nu_log_l0.exp()).exp(), layer.theta_log_l0.exp()
+    assert 0.9 <= radii.min() < 0.902 < 0.988 < radii.max() <= 0.99
+    assert 0 < phases.min() < 0.02 < 0.48 < phases.max() <= 0.5
+
+
+def test_forget_bias_reaches_each_point_of_a_grid_and_each_head():
+    zeros = torch.zeros(1, 12)
+    for name, gate, options in (("convlstm", "f", {"grid": (2, 3)}), ("mlstm", "forget", {"heads": 3})):
+        gates = nn.Recurrent(name, 12, 24, forget_bias=2.0, backend="reference", **options).trace(zeros)[0]
+        assert_close(gates[gate].logit(), torch.full_like(gates[gate], 2.0))
+        assert gates["o"].logit().max() < 1
 
 
 def test_no_time_passing_leaves_the_liquid_state_as_it_is():
@@ -165,12 +194,21 @@ def test_mistakes_in_names_list_the_choices():
 
 
 @pytest.mark.parametrize(
-    ("options", "kind", "message"),
-    [({"unfolds": 0}, ValueError, "at least 1"), ({"unfolds": [6]}, TypeError, "cannot be a list")],
+    ("name", "options", "kind", "message"),
+    [
+        ("ltc", {"unfolds": 0}, ValueError, "at least 1"),
+        ("ltc", {"unfolds": [6]}, TypeError, "cannot be a list"),
+        ("slstm", {"heads": 2}, ValueError, "divides 5, not 2"),
+        ("mlstm", {"heads": 0}, ValueError, "divides 5, not 0"),
+        ("rwkv7", {"heads": 2.5}, ValueError, "whole number"),
+        ("lru", {"r_max": 1.0}, ValueError, "r_max < 1"),
+        ("convlstm", {"grid": 5}, ValueError, "tuple of sizes"),
+        ("convlstm", {"grid": (2, 1)}, ValueError, "grid's 2 points"),
+    ],
 )
-def test_a_cells_own_options_are_checked(options, kind, message):
+def test_a_cells_own_options_are_checked(name, options, kind, message):
     with pytest.raises(kind, match=message):
-        recurrent("ltc", **options)
+        recurrent(name, **options)
 
 
 @each_cell

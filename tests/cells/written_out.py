@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 from torch import exp, sigmoid, tanh
-from torch.nn.functional import layer_norm, linear, softplus
+from torch.nn.functional import conv2d, group_norm, layer_norm, linear, normalize, rms_norm, silu, softplus
 
 
 def both(w, x, h):
@@ -75,13 +75,45 @@ def layernorm_lstm(w, x, h, c):
 
 
 def slstm(w, x, h, c, n, m):
-    i, f, g, o = both(w, x, h).chunk(4)
+    size = w.weight_hh.shape[1]
+    whole = torch.cat([torch.block_diag(*gate.split(size)) for gate in w.weight_hh.chunk(4)])
+    i, f, g, o = (linear(x, w.weight_ih, w.bias_ih) + linear(h, whole, w.bias_hh)).chunk(4)
     forget, log_past = sigmoid(f), sigmoid(f).log() + m
     m = torch.maximum(log_past, i) if n.any() else i
     i, f = exp(i - m), exp(log_past - m) * n.any()
     c, n = f * c + i * tanh(g), f * n + i
     h = sigmoid(o) * c / n
     return h, [h, c, n, m], {"forget": forget, "i": i, "f": f, "g": tanh(g), "o": sigmoid(o)}
+
+
+def by_head(state, *values):
+    return [value.view(len(state), -1) for value in values]
+
+
+def read(state, query):
+    return torch.einsum("hkv,hk->hv", state, query)
+
+
+def outer(a, b):
+    return torch.einsum("hk,hv->hkv", a, b)
+
+
+def mlstm(w, x, C, n, m):
+    q, k, v, o = by_head(C, *linear(x, w.weight_ih, w.bias_ih).chunk(4))
+    i, forget = linear(x, w.weight_i, w.bias_i), sigmoid(linear(x, w.weight_f, w.bias_f))
+    q, new_m = q / q.shape[1] ** 0.5, torch.maximum(forget.log() + m, i)
+    i, f, o = exp(i - new_m), forget * exp(m - new_m), sigmoid(o).flatten()
+    C, n = f.view(-1, 1, 1) * C + i.view(-1, 1, 1) * outer(k, v), f.view(-1, 1) * n + i.view(-1, 1) * k
+    h = read(C, q).T / (torch.maximum(torch.linalg.vecdot(n, q).abs(), exp(-new_m)) + 1e-6)
+    return o * h.T.flatten(), [C, n, new_m], {"forget": forget, "i": i, "f": f, "o": o}
+
+
+def convlstm(w, x, h, c, grid=(1, 1)):
+    both = torch.cat([x, h]).view(-1, *grid)
+    i, f, g, o = conv2d(both, torch.cat([w.weight_ih, w.weight_hh], 1), w.bias, padding="same").view(4, -1)
+    c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+    h = sigmoid(o) * tanh(c)
+    return h, [h, c], {"i": sigmoid(i), "f": sigmoid(f), "g": tanh(g), "o": sigmoid(o)}
 
 
 def gru(w, x, h):
@@ -114,6 +146,47 @@ def mamba(w, x, h):
     return h @ c + w.D * u, [h], {"dt": dt, "B": b, "C": c}
 
 
+def lru(w, x, real, imaginary):
+    eigenvalues = exp(-w.nu_log.exp() + 1j * w.theta_log.exp())
+    *into, skip = linear(x, w.weight_ih, w.bias_ih).chunk(3)
+    gamma = (1 - eigenvalues.abs() ** 2 + 1e-12).sqrt()
+    h = eigenvalues * torch.complex(real, imaginary) + gamma * torch.complex(*into)
+    y = (torch.complex(*w.weight_out.chunk(2, 1)).conj() @ h).real + skip
+    y, gate = linear(y, w.weight_glu, w.bias_glu).chunk(2)
+    return y * sigmoid(gate), [h.real, h.imag], {"gate": sigmoid(gate)}
+
+
+def mamba2(w, x, S):
+    gate, u = silu(linear(x, w.weight_ih, w.bias_ih)).chunk(2)
+    b, c = silu(linear(x, w.weight_bc, w.bias_bc)).chunk(2)
+    dt, (u,) = softplus(linear(x, w.weight_dt, w.bias_dt)), by_head(S, u)
+    decay = exp(-dt * w.A_log.exp())
+    S = decay.view(-1, 1, 1) * S + outer(torch.outer(dt, b), u)
+    y = (c @ S + w.D.view(-1, 1) * u).flatten() * gate
+    return rms_norm(y, y.shape, w.gain, 1e-5), [S], {"dt": dt, "decay": decay, "B": b, "C": c}
+
+
+def gated_deltanet(w, x, S):
+    q, k, v, gate = by_head(S, *silu(linear(x, w.weight_ih, w.bias_ih)).chunk(4))
+    q, k = (own * (own.square().sum(1, keepdim=True) + 1e-6).rsqrt() for own in (q, k))
+    decay = exp(-softplus(linear(x, w.weight_dt, w.bias_dt)) * w.A_log.exp())
+    beta, size = sigmoid(linear(x, w.weight_beta, w.bias_beta)), k.shape[1]
+    transition = decay.view(-1, 1, 1) * (torch.eye(size) - beta.view(-1, 1, 1) * outer(k, k))
+    S = transition @ S + beta.view(-1, 1, 1) * outer(k, v)
+    y = rms_norm(read(S, q) / size**0.5, [size], w.gain, 1e-6) * gate
+    return y.flatten(), [S], {"decay": decay, "beta": beta}
+
+
+def rwkv7(w, x, S):
+    (r, k, v), low = linear(x, w.weight_ih, w.bias_ih).chunk(3), (w.weight_low @ x).chunk(3)
+    decay = exp(-(torch.e**-0.5) * sigmoid(linear(tanh(low[0]), w.weight_w, w.bias_w)))
+    a, g = sigmoid(linear(low[1], w.weight_a, w.bias_a)), w.weight_g @ sigmoid(low[2])
+    r, removed, k, v, kept, rate = by_head(S, r, k * w.k_k, k * torch.lerp(a**0, a, w.k_a), v, decay, a)
+    S = (kept.diag_embed() - outer(rate * normalize(removed), normalize(removed))) @ S + outer(k, v)
+    y = group_norm(read(S, r).view(1, -1), len(S), w.gain, w.shift, 64e-5)[0]
+    return (y + read(outer(k * w.r_k, v), r).flatten()) * g, [S], {"w": decay, "a": a, "g": g}
+
+
 def ltc(w, x, h, elapsed):
     x, capacitance, leak = x * w.input_w + w.input_b, softplus(w.cm) * 6 / elapsed, softplus(w.gleak)
     mu, sigma, reversal, weight = (
@@ -138,9 +211,10 @@ STEPS = {
     step.__name__: step
     for family in (
         (rnn, rnn_relu, indrnn),
-        (lstm, lstm1997, peephole, cifg, layernorm_lstm, slstm),
+        (lstm, lstm1997, peephole, cifg, layernorm_lstm, slstm, mlstm, convlstm),
         (gru, gru_cho, mingru),
-        (mamba, ltc, cfc),
+        (lru, mamba, mamba2, gated_deltanet, rwkv7),
+        (ltc, cfc),
     )
     for step in family
 }

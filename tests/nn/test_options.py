@@ -28,11 +28,13 @@ from gatewise import nn
 from gatewise.cells import CELLS
 
 RATES = {"recurrent_dropout": 0.4, "input_dropout": 0.3, "weight_dropout": 0.2, "zoneout": 0.25}
-WITHOUT_MATRIX = {"indrnn", "mingru", "mamba", "ltc"}
+STATE_SPACES = {"lru", "mamba", "mamba2", "gated_deltanet", "rwkv7"}
+WITHOUT_MATRIX = {"indrnn", "mingru", "mlstm", "ltc", *STATE_SPACES}
 REFUSED = {
     **dict.fromkeys(["recurrent_dropout", "weight_dropout", "orthogonal"], WITHOUT_MATRIX),
     **dict.fromkeys(
-        ["forget_bias", "chrono"], frozenset({"rnn", "rnn_relu", "indrnn", "lstm1997", "mamba", "ltc", "cfc"})
+        ["forget_bias", "chrono"],
+        frozenset({"rnn", "rnn_relu", "indrnn", "lstm1997", "ltc", "cfc", *STATE_SPACES}),
     ),
     "input_dropout": {"ltc"},
     "zoneout": set(),
@@ -189,7 +191,7 @@ def gates_at_rest(name, size, **options):
 
 
 KEPT_SHARE = {
-    **dict.fromkeys(["lstm", "peephole", "cifg", "layernorm_lstm"], lambda gates: gates["f"]),
+    **dict.fromkeys(["lstm", "peephole", "cifg", "layernorm_lstm", "convlstm"], lambda gates: gates["f"]),
     **dict.fromkeys(["gru_cho", "mingru"], lambda gates: 1 - gates["z"]),
     "gru": lambda gates: gates["z"],
     "slstm": lambda gates: gates["forget"],

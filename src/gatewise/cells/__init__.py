@@ -1,11 +1,13 @@
 """The built-in cells: equations, a file for each family."""
 
+from gatewise.cells.convolutional import convlstm
 from gatewise.cells.gru import gru, gru_cho, mingru
+from gatewise.cells.heads import gated_deltanet, mamba2, mlstm, rwkv7
 from gatewise.cells.liquid import cfc, ltc
 from gatewise.cells.lstm import cifg, layernorm_lstm, lstm, lstm1997, peephole, slstm
 from gatewise.cells.onnx import onnx_gru, onnx_lstm, onnx_rnn
 from gatewise.cells.plain import indrnn, rnn, rnn_relu
-from gatewise.cells.state_space import mamba, mamba_block
+from gatewise.cells.state_space import lru, mamba, mamba_block
 from gatewise.graph.cell import Cell
 
 CELLS: dict[str, Cell] = {
@@ -20,10 +22,16 @@ CELLS: dict[str, Cell] = {
         cifg,
         layernorm_lstm,
         slstm,
+        mlstm,
+        convlstm,
         gru,
         gru_cho,
         mingru,
+        lru,
         mamba,
+        mamba2,
+        gated_deltanet,
+        rwkv7,
         ltc,
         cfc,
     )

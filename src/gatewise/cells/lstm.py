@@ -60,9 +60,14 @@ def layernorm_lstm(p: Parameters, x: Symbol, h: Symbol, c: Symbol) -> tuple[Symb
 
 
 @cell(state=("h", "c", "n", "m"), keep="forget")
-def slstm(p: Parameters, x: Symbol, h: Symbol, c: Symbol, n: Symbol, m: Symbol) -> tuple[Symbol, ...]:
-    """Beck et al. (2024), xLSTM. An exponential input gate, with a normaliser n and a stabiliser m."""
-    i, f, g, o = p.linear("ih", x, parts=4) + p.linear("hh", h, parts=4)
+def slstm(
+    p: Parameters, x: Symbol, h: Symbol, c: Symbol, n: Symbol, m: Symbol, *, heads: int = 1
+) -> tuple[Symbol, ...]:
+    """Beck et al. (2024), xLSTM. An exponential input gate, with a normaliser n and a stabiliser m.
+
+    A unit's gates see the past of its own head only.
+    """
+    i, f, g, o = p.linear("ih", x, parts=4) + p.linear("hh", h, parts=4, heads=heads)
     p.show(forget=sigmoid(f))
     # An empty memory must not set the scale, or a small first input gate would give 0 / 0.
     past = where(n == 0, -math.inf, log_sigmoid(f) + m)

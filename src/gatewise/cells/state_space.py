@@ -1,11 +1,12 @@
-"""Selective state spaces: Gu and Dao (2023), Mamba."""
+"""Diagonal state spaces: Mamba, whose rates depend on the input, and the LRU, whose rates do not."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from gatewise.graph.cell import State, cell
-from gatewise.graph.functions import concat, exp, silu, softplus
+from gatewise.graph.functions import concat, cos, exp, sigmoid, silu, sin, softplus, sqrt
 from gatewise.graph.parameters import Parameters
 from gatewise.graph.symbol import Symbol
 
@@ -55,3 +56,39 @@ def mamba_block(
     )
     y, h = _selective_scan(p, silu(convolved), h, dt_rank)
     return p.linear("out", y * silu(gate), size=p.input_size), h, concat(recent[1:])
+
+
+@cell(state=("real", "imaginary"))
+def lru(
+    p: Parameters,
+    x: Symbol,
+    real: Symbol,
+    imaginary: Symbol,
+    *,
+    r_min: float = 0.5,
+    r_max: float = 0.999,
+    max_phase: float = math.pi,
+    glu: bool = True,
+) -> tuple[Symbol, ...]:
+    """Orvieto et al. (2023), Resurrecting recurrent neural networks: the linear recurrent unit, then a GLU.
+
+    The eigenvalues start spread evenly over a ring. The input's scale follows their size as they are learnt.
+    """
+    if not (0 <= r_min <= r_max < 1 and r_max > 0 and max_phase > 0):
+        raise ValueError("lru needs 0 <= r_min <= r_max, 0 < r_max < 1 and max_phase > 0")
+    nu_log = p.parameter("nu_log", init=lambda u: np.log(-0.5 * np.log(r_max**2 - u * (r_max**2 - r_min**2))))
+    phase = exp(p.parameter("theta_log", init=lambda u: np.log(max_phase * (1 - u))))
+    radius = exp(-exp(nu_log))
+    a, b = radius * cos(phase), radius * sin(phase)
+    # Where the radius rounds to 1, the root's gradient would be infinite.
+    gamma = sqrt(1 - radius * radius + 1e-12)
+    into_real, into_imaginary, skip = p.linear("ih", x, parts=3)
+    real, imaginary = (
+        a * real - b * imaginary + gamma * into_real,
+        b * real + a * imaginary + gamma * into_imaginary,
+    )
+    y = p.linear("out", concat([real, imaginary]), bias=False) + skip
+    if glu:
+        y, gate = p.linear("glu", y, parts=2)
+        y = y * p.show(gate=sigmoid(gate))
+    return y, real, imaginary

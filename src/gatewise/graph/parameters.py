@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gatewise.graph import build, views
-from gatewise.graph.functions import normalise
+from gatewise.graph.functions import einsum, normalise
 from gatewise.graph.node import Node, leaf
 from gatewise.graph.ops import Op
 from gatewise.graph.symbol import CellError, Symbol, as_symbol
@@ -22,6 +22,12 @@ class Parameter:
     init: Initialiser
     # Parameters are ordered by this and then by first use, which gives torch's order for its cells.
     rank: int
+
+
+def check_heads(heads: int, *sizes: int) -> None:
+    for size in sizes:
+        if not isinstance(heads, int) or heads < 1 or size % heads:
+            raise CellError(f"heads must be a whole number that divides {size}, not {heads!r}")
 
 
 class Parameters:
@@ -62,16 +68,25 @@ class Parameters:
         size: int | None = None,
         bias: bool = True,
         init: Initialiser | None = None,
+        heads: int = 1,
     ) -> Symbol:
         """weight_<name> @ x + bias_<name>, with `parts` of `size` (by default `hidden_size`) rows each.
 
-        Parts at either end that are never used are not computed. `init` is the weight's initialiser.
+        Parts at either end that are never used are not computed. `init` is the weight's initialiser. With
+        `heads`, a head of each part sees only the same head of `x`, and the weight has only those columns.
         """
         node, width = as_symbol(x).node, parts * (self.hidden_size if size is None else size)
         node = node if node.rank else views.reshape(node, [1])
-        weight = self._declare(f"weight_{name}", (width, node.shape[-1]), init, 0)
+        *leading, depth = node.shape
+        check_heads(heads, depth, width // parts)
+        weight = self._declare(f"weight_{name}", (width, depth // heads), init, 0)
         addend = self._declare(f"bias_{name}", (width,), None, 1) if bias and self.bias else None
-        return Symbol(build.linear(node, weight, addend), parts if parts > 1 else 0)
+        if heads == 1:
+            return Symbol(build.linear(node, weight, addend), parts if parts > 1 else 0)
+        blocks = Symbol(weight).reshape(parts, heads, -1, depth // heads)
+        y = einsum("...hi,phoi->...pho", Symbol(node).reshape(*leading, heads, -1), blocks)
+        y = y.reshape(*leading, width)
+        return Symbol((y + Symbol(addend) if addend else y).node, parts if parts > 1 else 0)
 
     def layer_norm(self, name: str, x: Symbol, *, bias: bool = True, eps: float = 1e-5) -> Symbol:
         """`normalise(x)` times gain_<name>, plus shift_<name>."""

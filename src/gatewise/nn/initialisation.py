@@ -55,5 +55,5 @@ def apply_options(traced: Traced, tensors: Mapping[str, Tensor], options: Option
                 raise ValueError(
                     f"forget_bias and chrono need a bias on the gate {gate!r}, and this layer has none"
                 )
-            for index, (name, offset) in enumerate(places):
-                tensors[name][offset : offset + size] = 0 if index else value
+            for index, (name, offset, sharing) in enumerate(places):
+                tensors[name][offset : offset + size // sharing] = 0 if index else value[::sharing]

@@ -8,6 +8,7 @@ from gatewise.graph.build import apply
 from gatewise.graph.node import Node, leaf, walk
 from gatewise.graph.ops import Op
 from gatewise.graph.step import Step
+from gatewise.graph.strides import Strided
 
 
 def _with_inputs(step: Step, inputs: Iterable[Node]) -> Step:
@@ -127,15 +128,23 @@ def with_padding(step: Step) -> Step:
     return _with_inputs(replace(step, updates=updates, outputs=outputs), [real])
 
 
-def gate_biases(gate: Node) -> list[tuple[str, int]]:
-    """The parameter vectors added to a gate before its activation, each with the gate's offset in it."""
-    found, pending = [], [(arg, 0) for arg in gate.base.args[:1]]
+def gate_biases(gate: Node) -> list[tuple[str, int, int]]:
+    """The parameter vectors added to a gate before its activation.
+
+    Each comes with the gate's offset in it, and with how many units in a row share an entry, as those of a
+    convolution's channel do.
+    """
+    found, pending = [], [(arg, 0, 1) for arg in gate.base.args[:1]]
     while pending:
-        node, offset = pending.pop(0)
+        node, offset, sharing = pending.pop(0)
         if node.op is Op.PARAMETER:
-            found.append((node.name, offset))
-        elif node.op is Op.VIEW and node.strided._replace(offset=0).is_reshape_of(node.size):
-            pending.append((node.base, offset + node.strided.offset))
+            found.append((node.name, offset, sharing))
+        elif node.op is Op.VIEW:
+            axes, repeats = list(node.strided.axes), 1
+            while axes and axes[-1][1] == 0:
+                repeats *= axes.pop()[0]
+            if Strided.of(axes).is_reshape_of(node.size // repeats):
+                pending.append((node.base, offset // repeats + node.strided.offset, sharing * repeats))
         elif node.op is Op.ADD:
-            pending += [(term, offset) for term in node.args]
+            pending += [(term, offset, sharing) for term in node.args]
     return found
