@@ -21,7 +21,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import gatewise
 from gatewise.nn import Recurrent
 from gatewise.tasks import layers
-from gatewise.tasks.lm import estimator as language_model
+from gatewise.tasks.inference.recording import TorchRunner
+from gatewise.tasks.lm import network as language_model
 from gatewise.training.devices import products_in
 from gatewise.training.trainer import Trainer
 
@@ -58,19 +59,9 @@ def torch_functions():
     def summed(x, weight, bias, targets):
         return functional.cross_entropy(functional.linear(x, weight, bias), targets, reduction="sum")
 
-    def each(x, weight, bias, targets):
-        # In blocks: the scores of a whole batch would take gigabytes.
-        blocks = zip(x.split(2048), targets.split(2048), strict=True)
-        return torch.cat(
-            [
-                functional.cross_entropy(functional.linear(part, weight, bias), own, reduction="none")
-                for part, own in blocks
-            ]
-        )
-
     with (
         patch.object(layers, "_ONEDNN_WORK", math.inf),
-        patch.multiple(language_model, summed_cross_entropy=summed, token_losses=each),
+        patch.object(language_model, "summed_cross_entropy", summed),
     ):
         yield
 
@@ -122,6 +113,7 @@ def prediction_seconds(row, model):
     """Ours and plain torch's for `evaluate`, from the test file to the scores, which must agree."""
     plain, scores = copy.copy(model), {}
     plain._network = on_torch_layers(model.network)
+    plain._recorded = TorchRunner(plain._network, "cpu")
 
     def run_ours():
         scores["ours"] = model.evaluate(row.test, **row.test_options)

@@ -7,7 +7,9 @@ import torch
 from tasks.samples import DIGITS, spellings, trained, untrained
 
 from gatewise.errors import InputError
-from gatewise.tasks.seq2seq.network import PairBatch, beam_search
+from gatewise.tasks.inference.recording import record
+from gatewise.tasks.seq2seq.decoding import beam_search
+from gatewise.tasks.seq2seq.features import Memory, PairBatch
 
 
 def test_it_learns_with_the_unit_that_suits_each_column():
@@ -36,7 +38,9 @@ def test_a_wide_beam_finds_the_likeliest_output_of_all():
     with torch.no_grad():
         # A shorter output would always win, were ending not made costly.
         network.output.bias[0] -= 3
-        tokens, scores = beam_search(network, network.encode(*batch[:2]), 64, torch.tensor([3, 3, 3]))
+        runner = record(network)
+        memory = Memory(*runner("encode", batch.sources.numpy(), batch.source_lengths.numpy()))
+        tokens, scores = beam_search(runner, memory, 64, np.array([3, 3, 3]))
         for row in range(3):
             sources = batch.sources[:, row, None].expand(-1, len(outputs))
             forced = network(

@@ -56,6 +56,7 @@ class Learnt(Configurable[SettingsT], Generic[SettingsT, SchemaT]):
         self._arrays: dict[str, np.ndarray] = {}
         self._network: Any = None
         self._recorded: Runner | None = None
+        self._file: tuple[ModelFile, StrPath] | None = None
         self._inputs: list[Path] = []
         self._is_fitting = False
 
@@ -81,7 +82,7 @@ class Learnt(Configurable[SettingsT], Generic[SettingsT, SchemaT]):
             path = self._recorded.path
             with nullcontext() if path is None else interpreting(path):
                 self._restore(self._recorded.weights)
-        self._recorded = None
+        self._recorded = self._file = None
         return self._network
 
     def _restore(self, weights: Mapping[str, np.ndarray]) -> None:
@@ -137,6 +138,12 @@ class Learnt(Configurable[SettingsT], Generic[SettingsT, SchemaT]):
         raise UnsupportedError(
             f"this {type(self).__name__} needs each example whole, so it cannot be streamed"
         )
+
+    def _stored_causal_network(self) -> Model | None:
+        """That of the file, which needs no torch, unless the torch module has been made since."""
+        if self._file is None or self._network is not None or "network" not in self._file[0].config:
+            return None
+        return Model.from_file(*self._file)
 
     def save(self, path: StrPath) -> None:
         """Writes the model to the file at `path`. Under `torchrun`, only the first process writes.
@@ -216,6 +223,7 @@ class Learnt(Configurable[SettingsT], Generic[SettingsT, SchemaT]):
             self.schema = dict(config["schema"])  # type: ignore[assignment]
             self.history = History.described(config["history"], tensors)
             self._arrays = {name: array for name, array in tensors.items() if name.startswith("data.")}
+            self._file = stored, path
             self._check_schema()
             # Graphs hold only for the description that they were recorded with; any other is built anew.
             is_recorded = "graphs" in config and config.get("recorded_for") == _digest(config)
@@ -229,7 +237,13 @@ class Learnt(Configurable[SettingsT], Generic[SettingsT, SchemaT]):
     def __getstate__(self) -> dict[str, Any]:
         """Plain data, which names none of our classes but a cell."""
         state = self._drop_cached(dict(vars(self)))
-        state |= {"_asked": None, "settings": vars(self.settings), "_network": None, "_recorded": None}
+        state |= {
+            "_asked": None,
+            "settings": vars(self.settings),
+            "_network": None,
+            "_recorded": None,
+            "_file": None,
+        }
         state["history"] = self.history.description(), self.history.arrays()
         if self._network is not None:
             from gatewise.tasks.inference.recording import weights_of
@@ -285,5 +299,6 @@ def _state_of_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "history": (history.description(), history.arrays()),
         "_network": None,
         "_recorded": weights and ({}, weights),
+        "_file": None,
         "_is_fitting": False,
     }

@@ -191,7 +191,8 @@ class Settings:
             )
             if asked not in (default, had):
                 raise InputError(f"{name} cannot become {asked}: the model to start from has {had}")
-        return replace(self, **kept)
+        # A cell that is given again can take other sizes than a stored one has.
+        return replace(self, **kept | ({} if isinstance(self.cell, str) else {"cell": self.cell}))
 
     def for_call(self, options: Mapping[str, Any]) -> Self:
         """For one call of a trained model. It reads the data only as `options` say."""

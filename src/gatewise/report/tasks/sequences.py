@@ -22,7 +22,7 @@ from gatewise.report.tasks.view import (
     table_picture,
 )
 from gatewise.report.text import isolated, shown_tokens
-from gatewise.tasks.lm.estimator import Stretches
+from gatewise.tasks.lm.features import Stretches
 from gatewise.tasks.scores import error_rate
 from gatewise.tasks.transcribe.estimator import SpeechExamples
 

@@ -57,12 +57,12 @@ def weights_of(network: Network) -> dict[str, np.ndarray]:
 
 def record(network: Network, device: str = "cpu") -> GraphRunner:
     """Each method that `network.example_calls` names. Raises `NotRecordableError`."""
-    graphs, weights, others = {}, weights_of(network), network.example_calls(*_CHECKED)
-    with _lock:
-        for method, arguments in network.eval().example_calls(*_RECORDED).items():
+    graphs, weights = {}, weights_of(network)
+    with _lock, torch.no_grad(), working_on(device):
+        examples, others = (network.eval().example_calls(*sizes) for sizes in (_RECORDED, _CHECKED))
+        for method, arguments in examples.items():
             expected = TorchRunner(network, device)(method, *others[method])
-            with torch.no_grad(), working_on(device):
-                graphs[method] = _graph(network, method, as_tensors(arguments), others[method], expected)
+            graphs[method] = _graph(network, method, as_tensors(arguments), others[method], expected)
             _check(graphs[method], weights, others[method], expected)
     return GraphRunner(graphs, weights)
 

@@ -19,22 +19,11 @@ def summed_cross_entropy(x: Tensor, weight: Tensor, bias: Tensor, targets: Tenso
     """As `cross_entropy(linear(x, weight, bias), targets, reduction="sum")` for `x` of (rows, features)."""
     if torch.is_grad_enabled():
         return _CrossEntropy.apply(x, weight, bias, targets)
-    return token_losses(x, weight, bias, targets).sum(dtype=torch.float64)
-
-
-@torch.no_grad()
-def token_losses(x: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-    """The loss of each row, without a gradient."""
-    rows = max(256, _block_rows(weight) // 8)
-    # Small results, made between the large scores, would keep the allocator from using their memory again.
-    losses = x.new_empty(len(x))
-    for part, own, result in zip(
-        x.split(rows), targets[:, None].split(rows), losses.split(rows), strict=True
-    ):
-        scores = linear(part, weight, bias)
-        result.copy_(torch.log_softmax(scores, 1, out=scores).gather(1, own)[:, 0])
-        del scores
-    return losses.neg_()
+    blocks = zip(x.split(rows := _block_rows(weight)), targets.split(rows), strict=True)
+    losses = (
+        functional.cross_entropy(linear(part, weight, bias), own, reduction="sum") for part, own in blocks
+    )
+    return sum(losses, x.new_zeros((), dtype=torch.float64))
 
 
 def _block_rows(weight: Tensor) -> int:

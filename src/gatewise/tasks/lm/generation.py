@@ -68,7 +68,7 @@ class Writer:
         chances = _softmax(self._read(prompt))
         if self._vocabulary.unit != "word":
             return self._spelt_words(chances, count, starts_line=prompt[-1:] in ("", "\n"))
-        return likeliest_words(chances, self._vocabulary, count)
+        return _likeliest_words(chances, self._vocabulary, count)
 
     def _spelt_words(self, chances: np.ndarray, count: int, starts_line: bool) -> list[tuple[str, float]]:
         """A best-first search for runs of tokens that end at white space."""
@@ -111,10 +111,10 @@ def prompt_tokens(prompt: str, vocabulary: Vocabulary) -> np.ndarray:
     return encode_lines(f"\n{prompt}", vocabulary)
 
 
-def likeliest_words(chances: np.ndarray, vocabulary: Vocabulary, count: int) -> list[tuple[str, float]]:
+def _likeliest_words(chances: np.ndarray, vocabulary: Vocabulary, count: int) -> list[tuple[str, float]]:
     """For a vocabulary of words. Neither the line's end nor the unknown word is one."""
     words = chances[UNKNOWN + 1 :]
-    best = [words.argmax()] if count == 1 and len(words) else np.argsort(-words, kind="stable")[:count]
+    best = np.argsort(-words, kind="stable")[:count]
     return [(vocabulary.tokens[UNKNOWN + 1 + place], float(words[place])) for place in best]
 
 

@@ -1,41 +1,21 @@
-"""The encoder and decoder of `Seq2Seq`, and beam search.
-
-Axes: S source steps, T target steps, B rows, K beams.
-"""
+"""The encoder and decoder of `Seq2Seq`. Axes: S source steps, T target steps, B rows, K beams."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gatewise.data.text.tokens import END, UNKNOWN
+from gatewise.data.text.tokens import END
 from gatewise.tasks.layers import apply_linear, as_hx, as_states, dropout, recurrent, within
+from gatewise.tasks.seq2seq.features import Memory, PairBatch
 from gatewise.tasks.signal.network import Scaling
-from gatewise.training.objective import Loss, Network
+from gatewise.training.objective import Loss, Network, as_tensors
 
 _ATTENTION_SIZE = 64
 _BLOCK_ENERGIES = 1 << 22
-
-
-class PairBatch(NamedTuple):
-    sources: Tensor  # (S, B) tokens, each row closed by END; or (1, B, features)
-    source_lengths: Tensor  # (B,)
-    targets: Tensor  # (T, B) tokens, each row closed by END
-    target_lengths: Tensor  # (B,)
-
-
-class Memory(NamedTuple):
-    """What the decoder attends to."""
-
-    values: Tensor  # (B, S, features)
-    keys: Tensor  # (B, S, attention size)
-    bias: Tensor  # (B, 1, S), minus infinity past each end
-    summary: Tensor  # (B, embedding size), added to each of the decoder's inputs
-
-    def take(self, rows: Tensor) -> "Memory":
-        return Memory(*(part[rows] for part in self))
 
 
 class AttentionNetwork(Network):
@@ -45,10 +25,12 @@ class AttentionNetwork(Network):
     feeds back into the lower layer, so in training each runs over the whole sequence as one kernel.
     """
 
-    def __init__(self, source_size: int, target_size: int, reads_vectors: bool, settings: Any) -> None:
+    def __init__(
+        self, source_size: int, target_size: int, reads_vectors: bool, settings: Any, size: int | None = None
+    ) -> None:
         super().__init__()
         self.noise, hidden = settings.dropout, settings.hidden_size
-        size = hidden if max(source_size, target_size) > 1000 else min(hidden, 64)
+        size = size or (hidden if max(source_size, target_size) > 1000 else min(hidden, 64))
         if reads_vectors:
             self.scaling, self.encoder, width = Scaling(source_size), None, 2 * hidden
             self.source: nn.Module = nn.Linear(source_size, width)
@@ -72,14 +54,14 @@ class AttentionNetwork(Network):
         else:
             states, _ = self.encoder(self._dropped(self.source(sources)), lengths=lengths)
         values = apply_linear(self.values, self._dropped(states)).transpose(0, 1).contiguous()
-        bias = torch.where(within(lengths, len(sources)).T, 0.0, -torch.inf)[:, None]
+        bias = torch.where(within(lengths, sources.shape[0]).T, 0.0, -torch.inf)[:, None]
         return Memory(values, apply_linear(self.keys, values), bias, self.summary(values[:, 0]))
 
     def decode(
         self, memory: Memory, previous: Tensor, state: Sequence[Tensor] = (), lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """For tokens (T, B * K): what the output layer takes, attention (B, T * K, S) and the state."""
-        steps, rows, half = len(previous), len(memory.values), len(state) // 2
+        steps, rows, half = previous.shape[0], memory.values.shape[0], len(state) // 2
         x = self._dropped(self.target(previous)).unflatten(1, (rows, -1)) + memory.summary[:, None]
         asking, lower = self.lower(x.flatten(1, 2), as_hx(state[:half]), lengths=lengths)
         queries = (
@@ -98,6 +80,32 @@ class AttentionNetwork(Network):
     def forward(self, batch: PairBatch) -> Tensor:
         """The scores of each target token given those before it, (T, B, vocabulary)."""
         return self.output(self._forced(batch)[0])
+
+    def step(self, memory: Memory, previous: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
+        """After the tokens (B * K,): the log-probabilities of the next, (B * K, vocabulary), and the
+        state."""
+        features, _, state = self.decode(memory, previous[None], state)
+        return [apply_linear(self.output, features[0]).log_softmax(1), *state]
+
+    def first_step(self, memory: Memory) -> list[Tensor]:
+        return self.step(memory, torch.full((memory.values.shape[0],), END), ())
+
+    def example_calls(self, steps: int, rows: int) -> dict[str, tuple]:
+        tokens, lengths = np.arange(steps * rows).reshape(steps, rows) % 2, steps - np.arange(rows)
+        batch = PairBatch(tokens, lengths, tokens, lengths)
+        if isinstance(self.source, nn.Linear):
+            vectors = np.ones((1, rows, self.source.in_features), np.float32)
+            batch = PairBatch(vectors, np.ones_like(lengths), tokens, lengths)
+        with torch.no_grad():
+            memory = self.encode(*as_tensors(batch[:2]))
+            state = [part.repeat(1, steps, *[1] * (part.dim() - 2)) for part in self.first_step(memory)[1:]]
+        arrays = Memory(*(part.numpy(force=True) for part in memory))
+        return {
+            "forward": (batch,),
+            "encode": batch[:2],
+            "first_step": (arrays,),
+            "step": (arrays, tokens.ravel(), [part.numpy(force=True) for part in state]),
+        }
 
     def alignment(self, batch: PairBatch) -> Tensor:
         """How much each target token attends to each source token, (B, T, S)."""
@@ -119,7 +127,8 @@ class AttentionNetwork(Network):
         )
 
     def _attention(self, memory: Memory, queries: Tensor) -> Tensor:
-        blocks = queries.split(max(1, _BLOCK_ENERGIES // memory.keys.numel()), dim=1)
+        most = max(1, _BLOCK_ENERGIES // memory.keys.numel())
+        blocks = [queries] if queries.shape[1] <= most else queries.split(most, dim=1)
         energies = [
             ((block[:, :, None] + memory.keys[:, None]).tanh_() * self.energy.to(block.dtype)).sum(3)
             for block in blocks
@@ -128,46 +137,3 @@ class AttentionNetwork(Network):
 
     def _dropped(self, x: Tensor) -> Tensor:
         return dropout(x, self.noise, self.training)
-
-
-def beam_search(
-    network: AttentionNetwork, memory: Memory, beams: int, limits: Tensor
-) -> tuple[Tensor, Tensor]:
-    """For each row, the likeliest output found, (B, T) and padded with END, and its log-probability.
-
-    A row ends by its step in `limits`, or once no open hypothesis can beat its best closed one.
-    """
-    count = len(limits)
-    best_tokens, best_scores = (
-        torch.full((count, int(limits.max()) + 1), END),
-        torch.full((count,), -torch.inf),
-    )
-    rows, scores = torch.arange(count), torch.zeros(count, 1)
-    # (open rows, K, steps so far); K is 1 at first.
-    tokens = torch.full((count, 1, 1), END)
-    state: list[Tensor] = []
-    for step in range(int(limits.max()) + 1):
-        features, _, state = network.decode(memory, tokens[..., -1].reshape(1, -1), state)
-        totals = (
-            apply_linear(network.output, features[0]).log_softmax(1).unflatten(0, scores.shape)
-            + scores[..., None]
-        )
-        closed, origin = totals[..., END].max(1)
-        is_better = closed > best_scores[rows]
-        best_scores[rows[is_better]] = closed[is_better]
-        best_tokens[rows[is_better], :step] = tokens[is_better, origin[is_better], 1:]
-
-        totals[..., : UNKNOWN + 1] = -torch.inf
-        scores, picks = totals.flatten(1).topk(min(beams, totals[0].numel()))
-        (kept,) = ((scores[:, 0] > best_scores[rows]) & (step < limits[rows])).nonzero(as_tuple=True)
-        if not len(kept):
-            break
-        if len(kept) < len(rows):
-            memory, rows, scores, picks = memory.take(kept), rows[kept], scores[kept], picks[kept]
-        origins = (kept[:, None] * totals.shape[1] + picks // totals.shape[2]).flatten()
-        state = [part.index_select(1, origins) for part in state]
-        tokens = torch.cat(
-            [tokens.flatten(0, 1)[origins].unflatten(0, picks.shape), picks[..., None] % totals.shape[2]],
-            dim=2,
-        )
-    return best_tokens, best_scores
