@@ -10,7 +10,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from gatewise.backends.cpu.runtime import pool, threads
 from gatewise.backends.cpu.sequence import partition
@@ -46,16 +45,8 @@ def fenced(tensor, at_end, *, copy=True):
     return room.copy_(tensor.detach()) if copy else room
 
 
-class _FencedResults(TorchFunctionMode):
-    def __init__(self, at_end):
-        super().__init__()
-        self.at_end = at_end
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
-        if name in ("new_empty", "empty_like", "new_zeros"):
-            return fenced(result, self.at_end, copy=name == "new_zeros")
-        return result
+def _fenced_allocator(at_end):
+    return lambda shape, dtype: lambda: fenced(torch.empty(shape, dtype=dtype), at_end, copy=False)
 
 
 _program = cache(Program)
@@ -74,6 +65,7 @@ def on_kernels(job, tensors, gradients, config, *, thread_count=1, together=Fals
     tensors, gradients = ([fenced(tensor, at_end) for tensor in some] for some in (tensors, gradients))
     changes = [
         (kernels, "program", lambda step, *_: _program(step, config)),
+        (kernels, "_allocator", _fenced_allocator(at_end)),
         (pool, "KEPT_BYTES", 0),
         (pool._scratch, "size", 0),
         (pool, "_aligned", lambda size: fenced_bytes(size, at_end=at_end)),
@@ -84,7 +76,6 @@ def on_kernels(job, tensors, gradients, config, *, thread_count=1, together=Fals
         for change in changes:
             stack.enter_context(patch.object(*change))
         stack.enter_context(free_cores(thread_count))
-        stack.enter_context(_FencedResults(at_end))
         launch = CpuLaunch(job, {4: torch.float32, 8: torch.float64}[config.itemsize], thread_count)
         results, saved = launch.forward(tensors, True)
         found = launch.backward(tensors, saved, gradients, takes_gradient(job))

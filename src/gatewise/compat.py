@@ -4,6 +4,8 @@ import pkgutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from math import prod
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -19,6 +21,7 @@ __all__ = ["TorchDispatchMode", "pytree"]
 
 PATHS = {
     "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
+    "empty_on_cpu": "torch._C._dynamo.guards:_empty_strided_cpu",
     "eval_frame": "torch._C._dynamo:eval_frame",
     "transforms_active": "torch._C:_are_functorch_transforms_active",
     "dispatch_modes": "torch._C:_len_torch_dispatch_stack",
@@ -121,6 +124,14 @@ def tensor_guards(tensors: Sequence[Tensor], sizes: list, strides: list) -> Call
         return private.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     except (TypeError, AttributeError):
         return None
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """Makes uninitialised tensors on the CPU, if possible without the cost of torch's dispatcher."""
+    if private.empty_on_cpu is None:
+        return partial(torch.empty, shape, dtype=dtype, device="cpu")
+    strides = tuple([prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    return partial(private.empty_on_cpu, tuple(shape), strides, dtype)
 
 
 def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ import torch
 from support import LENGTHS, assert_close, outcome, sequences, through_packing, twins, with_gradients
 
 from gatewise import compat
-from gatewise.nn._execution import guard_cache
+from gatewise.nn._execution import cpu, guard_cache
 
 
 def test_this_torch_has_them_all():
@@ -19,6 +19,7 @@ def test_this_torch_has_them_all():
 def test_a_layer_without_one(name, monkeypatch):
     monkeypatch.setattr(compat.private, name, None)
     monkeypatch.setattr(guard_cache, "_known", {})
+    monkeypatch.setattr(cpu, "_allocator", compat.allocator)
     (ours, theirs), x = twins("LSTM"), sequences()
     expected = with_gradients(through_packing(theirs, x, None, LENGTHS), x, theirs)
     for _ in range(2):

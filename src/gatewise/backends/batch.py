@@ -1,6 +1,7 @@
 """Where the steps of a batch of sequences lie in a tensor, whatever its layout."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -26,36 +27,23 @@ class Batch:
         self.slots = shape[0] * shape[1] if len(shape) > 1 else shape[0]
         self.has_padding = self.row_steps < self.slots
 
-    @classmethod
-    def padded(cls, shape: tuple[int, int], batch_first: bool, lengths: list[int]) -> "Batch":
-        rows, steps = shape if batch_first else shape[::-1]
-        if len(lengths) != rows:
-            raise ValueError(f"lengths must have shape ({rows},), one for each row, not ({len(lengths)},)")
-        falling = sorted(lengths, reverse=True)
-        if rows and (falling[-1] < 0 or falling[0] > steps):
-            raise ValueError(
-                f"lengths must be from 0 to {steps}, the input's steps, not {falling[-1]} to {falling[0]}"
-            )
-        order = sorted(range(rows), key=lengths.__getitem__, reverse=True)
-        return cls(shape, (1, steps) if batch_first else (rows, 1), order, falling)
+    @staticmethod
+    def padded(shape: tuple[int, int], batch_first: bool, lengths: Sequence[int]) -> "Batch":
+        """The same object for the same arguments, while it is kept: a model's layers often share lengths."""
+        return _padded(shape, batch_first, tuple(lengths))
 
     @staticmethod
     def dense(shape: tuple[int, int], batch_first: bool) -> "Batch":
-        """The same object for the same shape, while it is kept. Its tables grow with the rows."""
-        return (_small_dense if shape[not batch_first] <= 1024 else _large_dense)(shape, batch_first)
+        """Kept for longer, unless it has many rows: its tables grow with those."""
+        return (_small_dense if shape[not batch_first] <= 1024 else _dense)(shape, batch_first)
 
-    @classmethod
-    def packed(cls, row_steps: int, sizes: list[int], order: list[int] | None) -> "Batch":
-        """The layout of torch's PackedSequence, from its `batch_sizes` and `sorted_indices`."""
-        rising, steps = sizes[::-1], len(sizes)
-        if not sizes or rising[0] <= 0 or sum(sizes) != row_steps or sorted(rising) != rising:
-            raise ValueError(
-                "a packed sequence's batch_sizes must be positive, never rise, and add up to its length"
-            )
-        rows = list(range(sizes[0]))
-        if order is not None and sorted(order) != rows:
-            raise ValueError("a packed sequence's sorted_indices must hold each row once")
-        return cls((row_steps,), (0, 0), order or rows, [steps - bisect_right(rising, row) for row in rows])
+    @staticmethod
+    def packed(row_steps: int, sizes: Sequence[int], order: Sequence[int] | None) -> "Batch":
+        """The layout of torch's PackedSequence, from its `batch_sizes` and `sorted_indices`.
+
+        Kept as `padded`.
+        """
+        return _packed(row_steps, tuple(sizes), None if order is None else tuple(order))
 
     @cached_property
     def order(self) -> Table:
@@ -88,9 +76,38 @@ class Batch:
         return self.position(self.lengths[rows] - 1 - steps if reverse else steps, rows)
 
 
+@lru_cache(maxsize=2)
+def _padded(shape: tuple[int, int], batch_first: bool, lengths: tuple[int, ...]) -> Batch:
+    rows, steps = shape if batch_first else shape[::-1]
+    if len(lengths) != rows:
+        raise ValueError(f"lengths must have shape ({rows},), one for each row, not ({len(lengths)},)")
+    falling = sorted(lengths, reverse=True)
+    if rows and (falling[-1] < 0 or falling[0] > steps):
+        raise ValueError(
+            f"lengths must be from 0 to {steps}, the input's steps, not {falling[-1]} to {falling[0]}"
+        )
+    order = sorted(range(rows), key=lengths.__getitem__, reverse=True)
+    return Batch(shape, (1, steps) if batch_first else (rows, 1), order, falling)
+
+
+@lru_cache(maxsize=2)
+def _packed(row_steps: int, sizes: tuple[int, ...], order: tuple[int, ...] | None) -> Batch:
+    rising, steps = list(sizes[::-1]), len(sizes)
+    if not sizes or rising[0] <= 0 or sum(sizes) != row_steps or sorted(rising) != rising:
+        raise ValueError(
+            "a packed sequence's batch_sizes must be positive, never rise, and add up to its length"
+        )
+    rows = list(range(sizes[0]))
+    if order is not None and sorted(order) != rows:
+        raise ValueError("a packed sequence's sorted_indices must hold each row once")
+    return Batch(
+        (row_steps,), (0, 0), list(order or rows), [steps - bisect_right(rising, row) for row in rows]
+    )
+
+
 def _dense(shape: tuple[int, int], batch_first: bool) -> Batch:
     rows, steps = shape if batch_first else shape[::-1]
-    return Batch.padded(shape, batch_first, [steps] * rows)
+    return _padded(shape, batch_first, (steps,) * rows)
 
 
-_small_dense, _large_dense = lru_cache(maxsize=256)(_dense), lru_cache(maxsize=2)(_dense)
+_small_dense = lru_cache(maxsize=256)(_dense)

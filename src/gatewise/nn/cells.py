@@ -66,11 +66,8 @@ class SingleStep(torch.nn.RNNCellBase):
         if (prepared := recall(key, tensors)) and (rows := input.shape[0]):
             initial = [state.contiguous() for state in given if state.shape[0] == rows]
             if len(initial) == len(given):
-                batch, x = Batch.dense((1, rows), False), input.contiguous()
-                _, states = prepared.run(
-                    batch, x, initial or [None] * count, lambda *_: (x, *weights), checked=True
-                )
-                return as_state(states)
+                batch = Batch.dense((1, rows), False)
+                return as_state(prepared.repeat(batch, input.contiguous(), initial, (weights,))[1])
         if self._is_for_torch(input, weights):
             return self.torch_class.forward(self, input, hx)
         if input.dim() == 1 and all(state.dim() == 1 for state in given):

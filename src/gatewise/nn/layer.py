@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from gatewise.nn._execution.config import CellConfig, Sizes, configure
 from gatewise.nn._execution.guard_cache import recall, remember
 from gatewise.nn._execution.options import Options, step_for
 from gatewise.nn._execution.prepared import PreparedCall
-from gatewise.nn._execution.sequences import as_state, packed_batch, padded_batch, state_list
+from gatewise.nn._execution.sequences import as_state, packed_batch, padded_batch
 from gatewise.nn._execution.stack import Call, Stack
 from gatewise.nn._torch.classes import scriptable
 from gatewise.nn._torch.fx import as_one_node
@@ -51,6 +52,8 @@ class Layer(torch.nn.Module):
     # The names of the parameters of each layer and direction.
     _all_weights: list[list[str]]
     _config: CellConfig
+    # Gives all attributes that the configuration follows from, faster than a method would.
+    _identity = attrgetter("_config", "num_layers", "bidirectional")
     _follows_autocast = True
     options = Options()
     recurrent_dropout, input_dropout = _option("recurrent_dropout"), _option("input_dropout")
@@ -90,11 +93,10 @@ class Layer(torch.nn.Module):
 
     def _weights(self) -> list[list[Any]]:
         """Looked up on each call, so that parametrisations, pruning and replaced weights take effect."""
-        own = self._parameters
-        return [
-            [own[name] if name in own else getattr(self, name) for name in names]
-            for names in self._all_weights
-        ]
+        own, found = self._parameters, []
+        for names in self._all_weights:
+            found.append([own[name] if name in own else getattr(self, name) for name in names])
+        return found
 
     def cell_parameters(self, traced: Traced, layer: int, direction: int) -> list[Tensor]:
         """One direction's tensors, in the order of `traced.parameters`."""
@@ -171,45 +173,39 @@ class Layer(torch.nn.Module):
             )
         return self.as_stack(weights).forward(call)
 
-    def _has_no_active_option(self) -> bool:
-        """Whether no option acts on this call."""
-        options = self.options
-        noisy = self.training and (self.dropout or options.weight_dropout or options.active(True))
-        return not (noisy or options.zoneout or options.backend)
-
     @untraced
     def _plain_forward(self, input: Any, hx: Any, lengths: Any) -> tuple[Any, Any]:
-        x = input.data if type(input) is PackedSequence else input
-        if type(x) is not Tensor or not (x.is_cpu and self._has_no_active_option()):
+        is_packed, training = type(input) is PackedSequence, self.training
+        x = input.data if is_packed else input
+        if (
+            type(x) is not Tensor
+            or self.options.acts[training]
+            or (training and self.dropout)
+            or not x.is_cpu
+        ):
             return self._general_forward(Call(input, hx, lengths, None, None, {}))
-        config, weights, is_packed = self._config, self._weights(), x is not input
-        count = len(config.cell.states)
-        given = [] if hx is None else state_list(hx, count, "hidden")
-        key, tensors = (
-            (config, self.num_layers, self.bidirectional, is_packed, len(given)),
-            (x, *given, *chain(*weights)),
-        )
+        weights = self._weights()
+        given = () if hx is None else hx if isinstance(hx, (tuple, list)) else (hx,)
+        key, tensors = (self._identity(self), is_packed, len(given)), (x, *given, *chain(*weights))
         if prepared := recall(key, tensors):
             batch = packed_batch(input, lengths) if is_packed else padded_batch(x, self.batch_first, lengths)
-            initial = [state.contiguous() for state in given if state.shape[1] == batch.rows]
+            initial = given and [state.contiguous() for state in given if state.shape[1] == batch.rows]
             if len(initial) == len(given) and batch.row_steps:
-                y, states = prepared.run(
-                    batch,
-                    x.contiguous(),
-                    initial or [None] * count,
-                    lambda _, at, x: (x, *weights[at]),
-                    checked=True,
-                )
+                y, states = prepared.repeat(batch, x.contiguous(), initial, weights)
                 # Building a PackedSequence the usual way checks again what `packed_batch` has checked.
-                return tuple.__new__(type(input), (y, *input[1:])) if is_packed else y, as_state(states)
+                return tuple.__new__(PackedSequence, (y, *input[1:])) if is_packed else y, as_state(states)
         result = self._general_forward(Call(input, hx, lengths, None, None, {}), weights)
-        steps = [step_for(traced, ()) for traced in config.layers]
+        layers = self.traced_layers()
+        steps = [step_for(traced, ()) for traced in layers]
         has_one_input = all(len(step.inputs) == 1 for step in steps)
-        if not prepared and (is_packed or x.dim() == 3) and has_one_input:
+        if (
+            not prepared
+            and (is_packed or x.dim() == 3)
+            and has_one_input
+            and len(given) in (0, len(self.cell.states))
+        ):
             loose = {0: range(x.dim() - 1)} | dict.fromkeys(range(1, 1 + len(given)), range(1, 2))
-            remember(
-                key, tensors, loose, PreparedCall(steps, config.layers[0].state_shapes, self._directions)
-            )
+            remember(key, tensors, loose, PreparedCall(steps, layers[0].state_shapes, self._directions))
         return result
 
     @untraced

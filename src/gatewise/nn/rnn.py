@@ -1,5 +1,6 @@
 """torch's three layers on our kernels. They subclass torch's, so `isinstance` and its attributes hold."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,6 +22,9 @@ def _is_for_torch(x: Any) -> bool:
 
 class Stock(Layer, torch.nn.RNNBase):
     torch_class: type[torch.nn.RNNBase]
+    _identity = attrgetter(
+        "mode", "input_size", "hidden_size", "num_layers", "bidirectional", "bias", "proj_size"
+    )
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         options = Options.take(keywords)

@@ -1,7 +1,7 @@
 """Tensors to and from the CPU kernels. Everything that a pointer will be trusted for is settled here."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -10,11 +10,12 @@ from torch import Tensor
 from gatewise.backends.cpu.runtime.pool import borrow
 from gatewise.backends.cpu.sequence.arguments import Pass
 from gatewise.backends.cpu.sequence.kernel import program
+from gatewise.compat import allocator
 from gatewise.graph.strides import at_length
 from gatewise.nn._execution.autograd import KernelLaunch
 from gatewise.nn._execution.job import Job
 
-_address = Tensor.data_ptr
+_address, _allocator = Tensor.data_ptr, lru_cache(maxsize=4096)(allocator)
 # The allocator keeps smaller blocks by itself.
 _POOLED_FLOATS = 1 << 17
 
@@ -29,16 +30,17 @@ def _readable(tensor: Tensor | None, size: int, dtype: torch.dtype) -> Tensor:
     """`tensor`, or a copy, from whose address a kernel may read `size` values."""
     if tensor is None or tensor.dtype is not dtype or not tensor.is_cpu or tensor.numel() != size:
         raise RuntimeError(f"expected {size} values of {dtype} on the CPU, got {_describe(tensor)}")
+    is_dense = tensor.is_contiguous()
     # Sharded training frees the storage of weights, which keep their shape.
-    if tensor.untyped_storage().nbytes() < (tensor.nbytes if tensor.is_contiguous() else 1):
+    if tensor.untyped_storage().nbytes() < (size * dtype.itemsize if is_dense else 1):
         raise RuntimeError(f"the storage of {_describe(tensor)} has been freed")
-    return tensor if tensor.is_contiguous() and not tensor.is_neg() else tensor.resolve_neg().contiguous()
+    return tensor if is_dense and not tensor.is_neg() else tensor.resolve_neg().contiguous()
 
 
-def _room(size: int, like: Tensor) -> Tensor:
+def _room(size: int, dtype: torch.dtype) -> Tensor:
     if size < _POOLED_FLOATS:
-        return like.new_empty(size)
-    return torch.frombuffer(borrow(size * like.element_size()), dtype=like.dtype)
+        return _allocator((size,), dtype)()
+    return torch.frombuffer(borrow(size * dtype.itemsize), dtype=dtype)
 
 
 class CpuLaunch(KernelLaunch):
@@ -50,8 +52,10 @@ class CpuLaunch(KernelLaunch):
         self.partition = self.program.partition(batch, directions, threads, length, reverse)
         self.states, self.leaves = len(step.states), step.inputs + step.parameters
         self.output_shapes = [
-            (*batch.shape, directions * at_length(node.size, length)) for node in step.outputs
+            (*batch.shape, directions * at_length(size, length)) for size in self.program.output_sizes
         ]
+        self._allocators = [_allocator(shape, dtype) for shape in (*self.output_shapes, *job.state_shapes)]
+        self._calls: dict[Any, Any] = {}
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -72,18 +76,30 @@ class CpuLaunch(KernelLaunch):
     ) -> tuple[list[Tensor], Any]:
         if not checked:
             tensors = self._checked(tensors)
-        batch, states = self.job.batch, self.states
-        x = tensors[states]
-        allocate = x.new_zeros if batch.has_padding else x.new_empty
-        outputs = [allocate(*shape) for shape in self.output_shapes]
-        finals = [x.new_empty(*shape) for shape in self.job.state_shapes]
-        saved = _room(self.partition.saved_floats, x) if saving else None
-        words = [
-            0 if t is None else _address(t)
-            for t in (saved, *tensors[:states], *finals, *outputs, *tensors[states:])
+        if (call := self._calls.get(saving)) is None:
+            kernel = self.program.kernel(self.job.batch, Pass.TRAINING if saving else Pass.INFERENCE)
+            call = self._calls[saving] = kernel.bound(self.partition)
+        results = [allocate() for allocate in self._allocators]
+        if self.job.batch.has_padding:
+            for output in results[: len(self.output_shapes)]:
+                output.zero_()
+        saved = _room(self.partition.saved_floats, self.dtype) if saving else None
+        call([0 if t is None else _address(t) for t in (saved, *results, *tensors)])
+        return results, saved
+
+    def _plan_backward(
+        self, needed: Sequence[bool]
+    ) -> tuple[Callable[[list[int]], None], list[bool], list[int]]:
+        """The call, which of the job's tensors get a gradient, and which of those have to start as zeros."""
+        states, leaves, directions = self.states, len(self.leaves), self.job.directions
+        # Both directions share a kernel, so each gets room for whatever either of them needs.
+        wanted = tuple([any(needed[states + index :: leaves]) for index in range(leaves)])
+        kernel = self.program.kernel(self.job.batch, Pass.BACKWARD, wanted)
+        unwritten = kernel.unwritten(self.job.batch)
+        zeroed = [
+            states + direction * leaves + index for direction in range(directions) for index in unwritten
         ]
-        self.program.kernel(batch, Pass.TRAINING if saving else Pass.INFERENCE)(self.partition, words)
-        return outputs + finals, saved
+        return kernel.bound(self.partition), [*needed[:states], *wanted * directions], zeroed
 
     def backward(
         self,
@@ -92,37 +108,30 @@ class CpuLaunch(KernelLaunch):
         gradients: Sequence[Tensor | None],
         needed: Sequence[bool],
     ) -> list[Tensor | None]:
-        batch, states, leaves, outputs = self.job.batch, self.states, self.leaves, len(self.output_shapes)
-        tensors, saved = self._checked(tensors), _readable(saved, self.partition.saved_floats, self.dtype)
-        wanted = tuple([any(needed[states + index :: len(leaves)]) for index in range(len(leaves))])
-        kernel = self.program.kernel(batch, Pass.BACKWARD, wanted)
-
-        # Both directions share a kernel, so each gets room for whatever either of them needs.
-        results: list[Tensor | None] = [
-            torch.empty_like(tensor, memory_format=torch.contiguous_format)
-            if want and tensor is not None
-            else None
-            for tensor, want in zip(tensors, (*needed[:states], *wanted * self.job.directions), strict=True)
+        if (plan := self._calls.get(key := tuple(needed))) is None:
+            plan = self._calls[key] = self._plan_backward(needed)
+        (call, wanted, zeroed), batch, dtype = plan, self.job.batch, self.dtype
+        tensors, saved = self._checked(tensors), _readable(saved, self.partition.saved_floats, dtype)
+        results = [
+            _allocator(tuple(tensor.shape), dtype)() if want and tensor is not None else None
+            for tensor, want in zip(tensors, wanted, strict=True)
         ]
-        for index in kernel.unwritten(batch):
-            for result in results[states + index :: len(leaves)]:
-                result.zero_()  # type: ignore[union-attr]
+        for index in zeroed:
+            results[index].zero_()  # type: ignore[union-attr]
 
-        # Tensors, None for one that is absent, and strides.
-        listed: list[Any] = [saved, *tensors[:states]]
-        for gradient, size in zip(gradients[outputs:], self.sizes, strict=False):
-            listed.append(None if gradient is None else _readable(gradient, size, self.dtype))
-        listed += results[:states]
+        given: list[Tensor | None] = []
+        strides = []
         for shape, gradient in zip(self.output_shapes, gradients, strict=False):
+            is_one_row = gradient is None or not any(gradient.stride()[:-1])
+            strides.append(0 if is_one_row else shape[-1])
             if gradient is None:
-                listed += saved.new_zeros(shape[-1]), 0
-            elif not any(gradient.stride()[:-1]):
+                given.append(saved.new_zeros(shape[-1]))
+            elif is_one_row:
                 # The gradient of a sum is one row, repeated.
-                listed += _readable(gradient[(0,) * len(batch.shape)], shape[-1], self.dtype), 0
+                given.append(_readable(gradient[(0,) * len(batch.shape)], shape[-1], dtype))
             else:
-                listed += _readable(gradient, batch.slots * shape[-1], self.dtype), shape[-1]
-        for first in range(states, len(tensors), len(leaves)):
-            listed += *tensors[first : first + len(leaves)], *results[first : first + len(leaves)]
-        words = [item or 0 if item is None or type(item) is int else _address(item) for item in listed]
-        kernel(self.partition, words)
+                given.append(_readable(gradient, batch.slots * shape[-1], dtype))
+        for gradient, size in zip(gradients[len(strides) :], self.sizes, strict=False):
+            given.append(None if gradient is None else _readable(gradient, size, dtype))
+        call([0 if t is None else _address(t) for t in (saved, *given, *tensors, *results)] + strides)
         return results

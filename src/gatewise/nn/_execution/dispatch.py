@@ -44,7 +44,7 @@ class _Folding(NamedTuple):
 
 def _lowered(job: Job, prepare: Callable[[Job], Launch]) -> Launch:
     lowered = lower(job.step)
-    launch = prepare(job._replace(step=lowered.step))
+    launch = prepare(Job(lowered.step, *job[1:]))
     return launch if lowered.is_direct else _Folding(job, launch)
 
 

@@ -34,6 +34,7 @@ class PreparedCall:
         self.steps, self.state_shapes, self.directions = steps, state_shapes, directions
         self.state_axes, self.backend, self.bfloat16 = state_axes, backend, bfloat16
         self._latest: tuple[tuple, list[Launch]] = ((), [])
+        self._absent: Sequence[Any] = [None] * len(state_shapes)
 
     def _job(self, step: Step, batch: Any) -> Job:
         leading = (self.directions, batch.rows)[-self.state_axes :]
@@ -44,14 +45,22 @@ class PreparedCall:
         job = self._job(self.steps[layer], batch)
         return launch_for(job, tensors, self.backend) if isinstance(batch, Batch) else OperatorLaunch(job)
 
-    def _cpu_launches(self, batch: Batch, dtype: torch.dtype) -> list[Launch]:
-        threads, latest = torch.get_num_threads(), self._latest
-        if latest[0] != (batch, dtype, threads):
-            launches: list[Launch] = [
-                cpu_launch(self._job(step, batch), dtype, threads) for step in self.steps
-            ]
-            latest = self._latest = ((batch, dtype, threads), launches)
-        return latest[1]
+    def repeat(
+        self, batch: Batch, x: Tensor, initial: Sequence[Tensor], weights: Sequence[Sequence[Tensor]]
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """`run` for steps whose only input is `x`, on tensors like some that the CPU kernels have taken.
+
+        `initial` may be empty. `weights` are those of each layer and direction.
+        """
+        setting, latest = (batch, x.dtype, torch.get_num_threads()), self._latest
+        if latest[0] != setting:
+            launches = [cpu_launch(self._job(step, batch), *setting[1:]) for step in self.steps]
+            latest = self._latest = (setting, launches)
+        states = initial or self._absent
+        if len(weights) > 1:
+            return self.run(batch, x, states, lambda _, at, x: (x, *weights[at]), launches=latest[1])
+        results = latest[1][0]((*states, x, *weights[0]), True)
+        return results[0], results[-len(states) :]
 
     def run(
         self,
@@ -60,21 +69,20 @@ class PreparedCall:
         initial: Sequence[Any],
         arguments: Arguments,
         *,
-        checked: bool = False,
+        launches: Sequence[Launch] = (),
         on_outputs: Callable[[Sequence[Tensor]], None] | None = None,
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        """The last layer's output and the final states. `on_outputs` sees all outputs of each layer.
-
-        `checked` vouches that tensors like these have run on the CPU kernels before.
-        """
+        """The last layer's output and the final states. `on_outputs` sees all outputs of each layer."""
         directions, count, layers = self.directions, len(initial), len(self.steps)
-        launches, finals = self._cpu_launches(batch, x.dtype) if checked else None, []
+        finals = []
         for layer in range(layers):
             first = layer * directions
             tensors = [s if s is None or layers == 1 else s.narrow(0, first, directions) for s in initial]
             for index in range(first, first + directions):
                 tensors += arguments(layer, index, x)
-            results = (launches[layer] if launches else self._launch(layer, batch, tensors))(tensors, checked)
+            results = (
+                launches[layer](tensors, True) if launches else self._launch(layer, batch, tensors)(tensors)
+            )
             if on_outputs:
                 on_outputs(results[:-count])
             x = results[0]

@@ -89,9 +89,11 @@ def _run(step: Step, directions: int, lengths: Array | None, arrays: Sequence[Ar
     if batch.row_steps:
         compiled = program(lowered.step, 4)
         words = [
-            0 if own is None else own.ctypes.data for own in (None, *initial, *finals, *outputs, *leaves)
+            0 if own is None else own.ctypes.data for own in (None, *outputs, *finals, *initial, *leaves)
         ]
-        compiled.kernel(batch, Pass.INFERENCE)(compiled.partition(batch, directions, thread_count()), words)
+        compiled.kernel(batch, Pass.INFERENCE).bound(compiled.partition(batch, directions, thread_count()))(
+            words
+        )
     else:
         for final, own, value in zip(finals, initial, step.initial, strict=True):
             final[...] = value if own is None else own.reshape(final.shape)

@@ -146,21 +146,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def cores() -> int:
-    """The most members that a call should have, whatever the thread setting."""
-    return max(_scheduler.cores, _MEMBERS_ANYWHERE)
+def most_members(setting: int) -> int:
+    """The members that a call may have, if the user has asked for so many threads."""
+    return setting if setting <= _MEMBERS_ANYWHERE else min(setting, max(_scheduler.cores, _MEMBERS_ANYWHERE))
 
 
-def follow_load() -> None:
-    """Call often in a loop of torch's operations: their threads then stop spinning while cores are short."""
-    if monotonic() >= _scheduler.due:
-        _scheduler.look()
-
-
-def run_on(members: int, kernel: Any, arguments: int) -> None:
+def run_on(members: int, kernel: Any, arguments: int | bytes) -> None:
     """Call a `Kernel` for all its members, with the GIL released."""
     if members == 1:
-        follow_load()
+        # The operations of torch's between calls gain too if its threads stop spinning.
+        if monotonic() >= _scheduler.due:
+            _scheduler.look()
     elif pool := _scheduler.pool(members)[0]:
         pool(0, members, 1, kernel, arguments)
         return

@@ -1,11 +1,11 @@
 """The block of 64-bit words through which Python calls a kernel.
 
-After the header come the words that all directions share, then those of each direction in turn.
+After the header come addresses. A job's tensors are the initial states, then for each direction its inputs
+and parameters; its results are the outputs, then the final states.
 
-- Forward, shared: initial states, final states, outputs. For a direction: inputs, parameters.
-- Backward, shared: initial states, gradients of the final states, gradients of the initial states, then the
-  address and the stride of each output's gradient. For a direction: inputs, parameters, then the
-  gradient of each.
+- Forward: the results, then the tensors.
+- Backward: the gradients of the results, the tensors, their gradients, then the stride of each output's
+  gradient.
 
 States are (directions, rows, size), outputs (positions, directions * size), inputs (positions, size) or
 (rows, size), all contiguous. A null initial state or final gradient stands for the cell's own initial value

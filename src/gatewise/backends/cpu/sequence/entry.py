@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
 
 from llvmlite import ir
 
@@ -38,24 +37,27 @@ class _Entry:
         own = self.together.select(self.first, 0), self.together.select(self.stop, 1)
         self.group = ThreadGroup(code, Members(*own, self.threads_per_group, self.header))
 
-        step, words = plan.step, count(Header.END)
+        step, self.leaves = plan.step, plan.step.inputs + plan.step.parameters
+        outputs, states = len(step.outputs), len(step.states)
+        finals, initial = Header.END + outputs, Header.END + outputs + states
+        self.first_leaf, self.tensors = initial + states, self.directions * len(self.leaves) + states
         self.states = [
-            [self.header.address(next(words)) for _ in step.states] for _ in range(3 if backward else 2)
+            [self.header.address(first + index) for index in range(states)]
+            for first in (initial, finals, self.tensors + initial)[: 2 + backward]
         ]
         self.outputs = [
             Rows(
-                self.header.address(next(words)),
-                self.header.word(next(words)) if backward else self.directions * out.size,
+                self.header.address(Header.END + index),
+                self.header.word(2 * self.tensors + (initial + index))
+                if backward
+                else self.directions * out.size,
             )
-            for out in step.outputs
+            for index, out in enumerate(step.outputs)
         ]
-        self.first_direction_word = next(words)
-        self.leaves = step.inputs + step.parameters
 
     def _tensor(self, direction: Value, node: Node, *, gradient: bool = False) -> Pointer:
-        words = len(self.leaves) * (2 if self.backward else 1)
-        position = self.first_direction_word + self.leaves.index(node) + gradient * len(self.leaves)
-        return self.header.address(direction * words + position)
+        position = direction * len(self.leaves) + (self.first_leaf + self.leaves.index(node))
+        return self.header.address(position + self.tensors if gradient else position)
 
     def _scratch(self, worker: Value) -> Pointer:
         return self.header.address(Header.SCRATCH) + worker * (

@@ -1,14 +1,14 @@
 """Compiled kernels as Python calls them. Callers pass addresses, and answer for what lies there."""
 
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from struct import Struct
 from typing import TYPE_CHECKING
 
 from gatewise.backends.batch import Batch
 from gatewise.backends.cpu.runtime import library, pool, threads
-from gatewise.backends.cpu.sequence.arguments import Pass
+from gatewise.backends.cpu.sequence.arguments import Header, Pass
 from gatewise.backends.cpu.sequence.memory import SequenceMemory, block_size
 from gatewise.backends.cpu.sequence.partition import Costs, Partition
 from gatewise.backends.cpu.target import KernelConfig, Storage, default_target
@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 
 # Up to this many row-steps, a call reads the weights where they lie instead of packing them.
 _UNPACKED = 8
+
+
+@cache
+def _packer(words: int) -> Callable[..., bytes]:
+    return Struct(f"{8 * Header.SCRATCH}s{2 + words}Q").pack
 
 
 class Kernel:
@@ -51,14 +56,20 @@ class Kernel:
         self._library = library.load(config, repr((key, kind, block, packs)), generate)
         self._run = threads.Kernel(self._library["run"])
 
-    def __call__(self, partition: Partition, words: list[int]) -> None:
-        """`words` are those after the header, as `arguments` lists them."""
+    def bound(self, partition: Partition) -> Callable[[list[int]], None]:
+        """A function of the words from `Header.SAVED` on, as `arguments` lists them."""
         working = partition.workers * (self._shared_bytes + partition.threads_per_group * self._private_bytes)
         working = at_length(working, partition.length)
-        address, _ = scratch = pool.scratch(working + partition.step_table_bytes)
-        arguments = partition.header + array("q", [address, address + working, *words])
-        threads.run_on(partition.threads, self._run, arguments.buffer_info()[0])
-        del scratch
+        size = working + partition.step_table_bytes
+
+        def call(words: list[int]) -> None:
+            address, _ = scratch = pool.scratch(size)
+            # The kernel counts in these bytes, which nothing else has seen.
+            arguments = _packer(len(words))(partition.header, address, address + working, *words)
+            threads.run_on(partition.members, self._run, arguments)
+            del scratch
+
+        return call
 
     def unwritten(self, batch: Batch) -> Sequence[int]:
         """The wanted gradients, by position among inputs and parameters, that the caller has to zero."""
@@ -70,6 +81,7 @@ class Program:
 
     def __init__(self, step: Step, config: KernelConfig) -> None:
         self.step, self._nodes = step, walk(step.roots)
+        self.output_sizes = [node.size for node in step.outputs]
         self._products = [node for node in self._nodes if node.op is Op.PRODUCT]
         is_plain = all(node.product.is_plain for node in self._products)
         self.config = config if is_plain else replace(config, storage=Storage.FLOAT)
@@ -107,8 +119,7 @@ class Program:
         costs = self._costs
         if length:
             costs = Costs._make(at_length(cost, length) for cost in costs)._replace(length=length)
-        # Threads that wait for each other must not outnumber the cores.
-        return Partition(batch, directions, min(most_threads, threads.cores()), costs, self.config, reverse)
+        return Partition(batch, directions, threads.most_members(most_threads), costs, self.config, reverse)
 
     def kernel(self, batch: Batch, kind: Pass, wanted: tuple[bool, ...] = ()) -> Kernel:
         """`wanted` says which of the step's inputs and parameters need a gradient."""

@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_left
 from itertools import accumulate, pairwise
+from struct import Struct
 from typing import NamedTuple
 
 from gatewise.backends.batch import Batch
@@ -13,7 +14,7 @@ from gatewise.backends.cpu.target import KernelConfig, round_up
 _WORK_PER_THREAD = 200_000
 # Multiply-adds that a member must have between two barriers.
 _WORK_PER_BARRIER = 30_000
-_BEFORE_WORDS = array("q", [0] * Header.TOGETHER)
+_pack_header = Struct(f"{8 * Header.TOGETHER}x{Header.SCRATCH - Header.TOGETHER}Q").pack
 
 
 class Costs(NamedTuple):
@@ -42,45 +43,44 @@ class Partition:
         reverse: bool = False,
     ) -> None:
         lengths, block, rows = batch.ranked_lengths, costs.block, batch.rows
-        running = rows if lengths[-1] else lengths.index(0)
         # A short call is bound by reading the weights, which takes as long as a few row-steps do.
         work = directions * (batch.row_steps * costs.work + 4 * costs.matrices)
-        threads = min(threads, work // _WORK_PER_THREAD) or 1
-        groups = min(running, threads if threads % directions else threads // directions)
-        together = threads > 1 and _better_together(batch, directions, threads, groups, costs, config)
-        groups = 1 if together else groups
-        self.threads = threads if together else min(threads, groups * directions)
-        self.workers, self.threads_per_group = groups * directions, self.threads if together else 1
-        self.length = costs.length
-        self.step_table_bytes = self.threads * (batch.steps + 1) * WORDS_PER_STEP * 8
+        members, groups, together, bounds = min(threads, work // _WORK_PER_THREAD) or 1, 1, False, [0, rows]
+        if members > 1:
+            running = rows if lengths[-1] else lengths.index(0)
+            groups = min(running, members if members % directions else members // directions)
+            together = _better_together(batch, directions, members, groups, costs, config)
+            groups = 1 if together else groups
+            members = members if together else min(members, groups * directions)
+            bounds = _balanced(lengths, running, groups) if groups > 1 else bounds
+        self.members, self.length = members, costs.length
+        self.workers, self.threads_per_group = groups * directions, members if together else 1
+        self.step_table_bytes = members * (batch.steps + 1) * WORDS_PER_STEP * 8
 
-        before = [0, *accumulate(lengths)]
         # Each block saves its first state, so a block should span several steps.
-        most_rows = block // min(3, batch.steps)
+        most_rows, line = block // min(3, batch.steps), config.line
         chunk_table: list[int] = []
         group_table, saved = [0], 0
-        for low, high in pairwise(_balanced(before, running, groups)):
+        for low, high in pairwise(bounds):
             size = high - low
             if size > most_rows:
                 size = min(block, round_up(-(-size // -(-size // most_rows)), config.tile_rows))
             for first in range(low, high, size):
-                end = min(first + size, high)
-                row_steps = before[end] - before[first]
-                chunk_table += (first, end - first, row_steps, saved)
-                checkpoints = (row_steps - 1) // block * (end - first) if row_steps else 0
-                saved += round_up(
-                    row_steps * costs.saved_width + checkpoints * costs.state_width, config.line
-                )
+                count = min(size, high - first)
+                row_steps = sum(lengths[first : first + count])
+                chunk_table += (first, count, row_steps, saved)
+                checkpoints = (row_steps - 1) // block * count if row_steps else 0
+                saved -= -(row_steps * costs.saved_width + checkpoints * costs.state_width) // line * line
             group_table.append(len(chunk_table) // 4)
-        self.saved_floats = directions * saved + config.line
+        self.saved_floats = directions * saved + line
 
         self._tables = array("q", group_table + chunk_table + batch.ranked_rows + lengths)
-        start = self._tables.buffer_info()[0]
-        end = start + 8 * len(self._tables)
+        start, words = self._tables.buffer_info()
+        end = start + 8 * words
         addresses = (start, start + 8 * len(group_table), end - 16 * rows, end - 8 * rows)
-        words = (
+        self.header = _pack_header(
             together,
-            self.threads,
+            members,
             directions,
             groups,
             saved,
@@ -90,7 +90,6 @@ class Partition:
             costs.length,
             reverse,
         )
-        self.header = _BEFORE_WORDS + array("q", words)
 
 
 def _better_together(
@@ -111,9 +110,9 @@ def _better_together(
     return outgrows_cache or batch.row_steps < 64 * groups or rows < 3 * groups
 
 
-def _balanced(before: list[int], running: int, groups: int) -> list[int]:
-    """Row boundaries that give the groups equal row-steps, and each at least one."""
-    bounds = [0]
+def _balanced(lengths: list[int], running: int, groups: int) -> list[int]:
+    """Row boundaries that give the groups equal row_steps, and each at least one."""
+    bounds, before = [0], [0, *accumulate(lengths)]
     for group in range(1, groups):
         goal = before[-1] * group / groups
         above = bisect_left(before, goal)
