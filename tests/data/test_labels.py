@@ -61,3 +61,8 @@ def test_unsuitable_labels_are_named(cells, message):
 )
 def test_one_column_of_labels_serves_in_any_container(cells):
     assert find_classes(labels(cells))[0] == [3, 4]
+
+
+def test_spellings_of_a_label_that_the_model_lacks_are_one_label():
+    numbers, unknown = class_numbers(labels(["tea", "caf\u00e9", "cafe\u0301"]), ["tea"])
+    assert (numbers.tolist(), len(unknown)) == ([0, 1, 1], 1)

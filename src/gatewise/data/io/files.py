@@ -113,7 +113,10 @@ class TextFile:
         )
         encoding = found["encoding"]
         if encoding is None:
-            raise InputError(f"{self.source} is not text, nor another kind of file that this task reads")
+            raise InputError(
+                f"{self.source} is not text, nor another kind of file that this task reads; "
+                "if it is text with control characters in it, name its encoding with --encoding"
+            )
         if encoding.lower().startswith(("ascii", "utf")):
             return encoding
         if content.isascii() and found["confidence"] < chardet.MINIMUM_THRESHOLD:

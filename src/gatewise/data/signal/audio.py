@@ -16,7 +16,7 @@ RATES = (8000, 16_000)
 _RATE_LIMITS = (1000, 768_000)
 _WINDOW_SECONDS = 0.025
 # About the noise of 16-bit samples, so that digital silence is no outlier.
-_FLOOR = 1e-9
+POWER_FLOOR = 1e-9
 
 
 def check_model_rate(rate: Any) -> None:
@@ -51,7 +51,7 @@ class Framer:
         windows = sliding_window_view(waiting, size)[:: self._hop]
         windows = (windows - windows.mean(axis=1, keepdims=True)) * self._window
         spectra = np.fft.rfft(windows, 2 * (len(self._filters) - 1))
-        return np.log((spectra.real**2 + spectra.imag**2) @ self._filters + _FLOOR)
+        return np.log((spectra.real**2 + spectra.imag**2) @ self._filters + POWER_FLOOR)
 
 
 @cache

@@ -54,7 +54,12 @@ def opened(data: Any, expected: Sequence[str], options: ReadOptions, has_texts: 
     if suffix_of(data) == ".ts" or (isinstance(data, np.ndarray) and data.dtype.kind in "fiub" and data.ndim):
         return data
     if is_audio(data):
-        data = [data]
+        table = opened([data], expected, options)
+        return (
+            replace(table, source=str(data), positions=range(1, 2), position_unit="sound")
+            if is_path(data)
+            else table
+        )
     if not is_tabular(data) and np.iterable(data):
         data = list(data)
         if data and is_audio(data[0]):

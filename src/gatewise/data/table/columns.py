@@ -73,6 +73,10 @@ def others(table: Table, *taken: int | None) -> list[int]:
 
 
 def only(table: Table, columns: Sequence[int], role: str, option: str) -> int:
+    if not columns and len(table.names) == 1:
+        raise InputError(
+            f"{table.source} has only the column {listing(table.names)}, and none for the {role}"
+        )
     if len(columns) != 1:
         raise InputError(
             f"cannot tell which column of {table.source} holds the {role}; "

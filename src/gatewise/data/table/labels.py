@@ -88,6 +88,8 @@ def find_classes(labels: Labels) -> tuple[list[Label], np.ndarray]:
 def class_numbers(labels: Labels, classes: Sequence[Label]) -> tuple[np.ndarray, list[Label]]:
     """Each row's number, and the labels that are not in `classes`, which are numbered after them."""
     numbers = matched(labels.distinct, classes, labels.table.options.settled("letter_case"))
-    unknown = [label for label, number in zip(labels.distinct, numbers, strict=True) if number is None]
-    further = iter(range(len(classes), len(classes) + len(unknown)))
-    return np.array([next(further) if each is None else each for each in numbers])[labels.codes], unknown
+    unknown: dict[str, tuple[int, Label]] = {}
+    for index, label in enumerate(labels.distinct):
+        if numbers[index] is None:
+            numbers[index] = unknown.setdefault(spelling_key(label), (len(classes) + len(unknown), label))[0]
+    return np.array(numbers)[labels.codes], [label for _, label in unknown.values()]
