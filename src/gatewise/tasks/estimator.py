@@ -23,6 +23,7 @@ from gatewise.extras import naming_extras
 from gatewise.outputs import StrPath, check_output
 from gatewise.runtime.stored_cell import StoredCell
 from gatewise.tasks.conventions import SettingsT
+from gatewise.tasks.guessing import Comparison, warn_if_guessing
 from gatewise.tasks.learnt import Learnt, SchemaT
 from gatewise.tasks.results import Results
 from gatewise.training.history import Epoch, Progress
@@ -118,6 +119,9 @@ class Estimator(Learnt[SettingsT, SchemaT]):
             fresh.settings = fresh.settings.filled(precision=suited_precision(objective.network, device))
             saver = None if checkpoint is None else fresh._checkpoint(checkpoint, objective, processes)
             fresh.history = Trainer(objective, fresh.settings, progress, saver, callback).run(started, resume)
+            if fresh.history.stop != "interrupted":
+                with fresh._using(None, {}):
+                    warn_if_guessing(fresh._against_guessing, objective.training, objective.validation)
         fresh._is_fitting, fresh._earlier, fresh._recorded = False, None, None
         vars(self).clear()
         vars(self).update(vars(fresh))
@@ -227,6 +231,10 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         from gatewise.training.weights import inherit
 
         inherit(self.network, earlier.network.state_dict())
+
+    def _against_guessing(self, examples: Any) -> Comparison | None:
+        """The trained network's errors on `examples` from `_objective`, beside those of a plain guess."""
+        return None
 
     def _examples(self, data: Any, targets: Any, chosen: SettingsT) -> Examples:
         raise NotImplementedError

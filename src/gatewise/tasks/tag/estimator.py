@@ -22,6 +22,7 @@ from gatewise.errors import InputError
 from gatewise.outputs import StrPath
 from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.estimator import Estimator
+from gatewise.tasks.guessing import Comparison, commonest_answer
 from gatewise.tasks.results import Results
 from gatewise.tasks.settings import TaggerSettings
 from gatewise.tasks.tag import spans
@@ -118,6 +119,11 @@ class Tagger(Estimator[TaggerSettings, TagSchema]):
         actual = [self.tags[tag] if tag >= 0 else "" for tag in examples.tags]
         predicted, _ = best_tags(self._runner, examples, self.schema)
         return tag_scores(actual, predicted, examples.lengths, self.schema["scheme"])
+
+    def _against_guessing(self, examples: TagExamples) -> Comparison:
+        numbers = {tag: number for number, tag in enumerate(self.tags)}
+        predicted, _ = best_tags(self._runner, examples, self.schema)
+        return commonest_answer(examples.tags, np.array([numbers[tag] for tag in predicted]), self.tags)
 
     def _results(self, data: Any, targets: Any, chosen: TaggerSettings) -> Results:
         """An example is a sentence.
