@@ -86,6 +86,14 @@ def test_idle_time_counts_only_the_allowed_processors(files, monkeypatch, nicene
     assert linux.idle_time().total == 0
 
 
+@on_linux
+def test_our_own_running_threads_take_no_core_from_us(files):
+    assert linux.free_cores_now() == 0
+    files({f"proc/self/task/{n}/stat": f"{n} (a) R) {state} 1 2" for n, state in enumerate("RSR")})
+    files({"proc/loadavg": "0.50 0.40 0.30 3/412 9000\n"})
+    assert linux.free_cores_now() == 3
+
+
 M1_PRO = {
     "hw.perflevel0.logicalcpu": 8,
     "hw.perflevel0.cpusperl2": 4,

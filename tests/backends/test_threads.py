@@ -85,20 +85,27 @@ def test_each_member_runs_once_and_threads_never_outnumber_free_cores(members, f
     ],
 )
 def test_free_cores_are_those_that_others_leave(cpus, own, others, expected, monkeypatch):
-    now = SimpleNamespace(seconds=0.0)
+    now = SimpleNamespace(seconds=0.0, free=0)
     system = SimpleNamespace(
-        usable_cores=lambda: cpus,
+        free_cores_now=lambda: now.free,
         idle_time=lambda: IdleTime((cpus - own - others) * now.seconds, cpus * now.seconds, cpus),
     )
     monkeypatch.setattr(load, "system", system)
     monkeypatch.setattr(
-        load, "time", SimpleNamespace(process_time=lambda: own * now.seconds, monotonic=lambda: now.seconds)
+        load,
+        "time",
+        SimpleNamespace(
+            process_time=lambda: own * now.seconds, monotonic=lambda: now.seconds, thread_time=lambda: 0
+        ),
     )
     meter = load.LoadMeter()
     # Nothing has been counted yet, as always in a sandbox that hides the counters.
-    assert meter.free_cores() == cpus
+    assert meter.free_cores(cpus) == cpus
     now.seconds = 0.2
-    assert meter.free_cores() == meter.free_cores() == expected
+    assert [meter.free_cores(cpus) for _ in range(3)] == [cpus, expected, expected]
+    # The others have just stopped, which the average does not show yet.
+    now.free = cpus
+    assert meter.free_cores(cpus) == cpus
 
 
 BOUND = """
@@ -108,7 +115,7 @@ from gatewise.backends.cpu import system
 from gatewise.backends.cpu.runtime import load, openmp, threads
 
 cpus = os.sched_getaffinity(0)
-load.LoadMeter.free_cores = lambda _: free
+load.LoadMeter.free_cores = lambda *_: free
 
 def threads_of(members):
     seen = {}

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from gatewise.backends.cpu import system
 from gatewise.backends.cpu.runtime import jit, openmp
-from gatewise.backends.cpu.runtime.load import WINDOW_SECONDS, LoadMeter
+from gatewise.backends.cpu.runtime.load import LoadMeter
 from gatewise.backends.cpu.runtime.pool_layout import LINE_WORDS, Slot
 from gatewise.backends.cpu.target import KernelConfig, host
 
@@ -106,8 +106,9 @@ class _Scheduler:
         self._pools: dict[tuple[int, int], tuple[Any, int]] = {}
 
     def look(self) -> None:
-        self.due, self.cores = monotonic() + WINDOW_SECONDS, system.usable_cores()
-        if (free := min(self.cores, self._meter.free_cores())) != self.free:
+        self.cores = system.usable_cores()
+        free, self.due = self._meter.free_cores(self.cores), self._meter.due
+        if free != self.free:
             self.free, self._pools = free, {}
         if not self._forked:
             self._policy.set(passive=openmp.torch_threads() > free)

@@ -12,14 +12,16 @@ from pathlib import Path
 
 from gatewise.backends.cpu.system.counters import IdleTime
 
-ROOT = Path("/")
+# Stands before every path, so that tests can lay out a system of their own.
+ROOT = ""
 # With one of these, an OpenMP runtime narrows the main thread's affinity to its first place.
 _BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 def _read(path: str | Path) -> str:
     try:
-        return os.fsdecode((ROOT / str(path).lstrip("/")).read_bytes())
+        with open(f"{ROOT}{path}", "rb", buffering=0) as file:
+            return os.fsdecode(file.readall())
     except OSError:
         return ""
 
@@ -113,3 +115,14 @@ def idle_time() -> IdleTime:
     return (
         IdleTime(idle / per_second, total / per_second, cpus) if cpus == len(allowed) else IdleTime(0, 0, 1)
     )
+
+
+def free_cores_now() -> int:
+    running = re.search(r" (\d+)/", _read("/proc/loadavg"))
+    if running is None:
+        return 0
+    own = 0
+    with suppress(OSError):
+        for thread in os.listdir(f"{ROOT}/proc/self/task"):
+            own += _read(f"/proc/self/task/{thread}/stat").rpartition(")")[2].startswith(" R")
+    return len(allowed_cpus()) - max(0, int(running[1]) - own)

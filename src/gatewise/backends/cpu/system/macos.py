@@ -44,3 +44,8 @@ def idle_time() -> IdleTime:
     _libc().host_statistics(_host(), _HOST_CPU_LOAD_INFO, ticks, ctypes.pointer(count))
     _user, _system, idle, _nice = ticks
     return IdleTime(idle / _TICKS_PER_SECOND, sum(ticks) / _TICKS_PER_SECOND, os.cpu_count() or 1)
+
+
+def free_cores_now() -> int:
+    """The system has no cheap count of running threads."""
+    return 0

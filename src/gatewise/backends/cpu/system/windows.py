@@ -43,3 +43,8 @@ def idle_time() -> IdleTime:
     # The kernel's time includes the idle time. All three are for the calling thread's group.
     total = kernel.value + user.value
     return IdleTime(idle.value / _TICKS_PER_SECOND, total / _TICKS_PER_SECOND, min(64, os.cpu_count() or 1))
+
+
+def free_cores_now() -> int:
+    """The system has no cheap count of running threads."""
+    return 0
