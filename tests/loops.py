@@ -37,7 +37,11 @@ def results_and_gradients(run, leaves):
         real = torch.view_as_real(own) if own.is_complex() else own
         loss = loss + (real * torch.randn(real.shape, generator=weights)).sum()
     leaves = [own for own in leaves if own.requires_grad]
-    return results, torch.autograd.grad(loss, leaves, materialize_grads=True), torch.rand(1)
+    return (
+        results,
+        torch.autograd.grad(loss, leaves, materialize_grads=True, retain_graph=True),
+        torch.rand(1),
+    )
 
 
 def assert_equals_loop(case, tolerance=1e-9, **options):

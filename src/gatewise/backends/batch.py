@@ -45,6 +45,10 @@ class Batch:
         """
         return _packed(row_steps, tuple(sizes), None if order is None else tuple(order))
 
+    @property
+    def is_batch_first(self) -> bool:
+        return self.shape[0] == self.rows and self.strides == (1, self.shape[-1])
+
     @cached_property
     def order(self) -> Table:
         return np.array(self.ranked_rows, np.int64)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gatewise.capture.torch.tracer import without_kernels
-from gatewise.compat import has_storage, hint_of, plain_functions, plain_operators
+from gatewise.compat import has_storage, hint_of, plain_functions, plain_operators, private
 from gatewise.graph.symbol import CellError
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_nested", "is_sparse", "is_cpu", "is_cuda")
@@ -40,14 +40,16 @@ class StandIn(Tensor):
     slot: int
     depth: int
     home: torch.device
+    sizes: torch.Size
 
     @classmethod
     def like(cls, example: Tensor, slot: int, depth: int) -> "StandIn":
         blank = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device="meta")
         made = blank.as_subclass(cls)
-        made.slot, made.depth, made.home = slot, depth, example.device
+        made.slot, made.depth, made.home, made.sizes = slot, depth, example.device, example.shape
         return made
 
+    shape: Any = property(lambda self: self.sizes)
     device: Any = property(lambda self: self.home)
     is_cpu: Any = property(lambda self: self.home.type == "cpu")
     is_cuda: Any = property(lambda self: self.home.type == "cuda")
@@ -59,7 +61,10 @@ class StandIn(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if func in DESCRIPTIONS:
-            return super().__torch_function__(func, types, args, kwargs)
+            if private.without_functions is None:
+                return super().__torch_function__(func, types, args, kwargs)
+            with plain_functions():
+                return func(*args, **kwargs or {})
         raise CellError(KEPT_OUTSIDE)
 
 

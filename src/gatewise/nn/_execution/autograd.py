@@ -35,7 +35,7 @@ class KernelLaunch(ABC):
     def backward(
         self,
         tensors: Sequence[Any],
-        saved: Tensor,
+        saved: Any,
         gradients: Sequence[Tensor | None],
         needed: Sequence[bool],
     ) -> list[Tensor | None]:

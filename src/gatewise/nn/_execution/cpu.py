@@ -26,15 +26,19 @@ def _describe(tensor: Tensor | None) -> str:
     return f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device}"
 
 
-def _readable(tensor: Tensor | None, size: int, dtype: torch.dtype) -> Tensor:
-    """`tensor`, or a copy, from whose address a kernel may read `size` values."""
+def check_readable(tensor: Tensor | None, size: int, dtype: torch.dtype) -> Tensor:
     if tensor is None or tensor.dtype is not dtype or not tensor.is_cpu or tensor.numel() != size:
         raise RuntimeError(f"expected {size} values of {dtype} on the CPU, got {_describe(tensor)}")
-    is_dense = tensor.is_contiguous()
     # Sharded training frees the storage of weights, which keep their shape.
-    if tensor.untyped_storage().nbytes() < (size * dtype.itemsize if is_dense else 1):
+    if tensor.untyped_storage().nbytes() < (size * dtype.itemsize if tensor.is_contiguous() else 1):
         raise RuntimeError(f"the storage of {_describe(tensor)} has been freed")
-    return tensor if is_dense and not tensor.is_neg() else tensor.resolve_neg().contiguous()
+    return tensor
+
+
+def _readable(tensor: Tensor | None, size: int, dtype: torch.dtype) -> Tensor:
+    """`tensor`, or a copy, from whose address a kernel may read `size` values."""
+    tensor = check_readable(tensor, size, dtype)
+    return tensor if tensor.is_contiguous() and not tensor.is_neg() else tensor.resolve_neg().contiguous()
 
 
 def _room(size: int, dtype: torch.dtype) -> Tensor:

@@ -15,6 +15,7 @@ from gatewise.graph.passes.lowering import lower
 from gatewise.nn._execution.autograd import ReferenceLaunch
 from gatewise.nn._execution.cpu import CpuLaunch
 from gatewise.nn._execution.job import Job, Launch
+from gatewise.nn._execution.matrix_states import matrix_launch
 
 
 def are_plain(tensors: Sequence[Tensor | None]) -> bool:
@@ -49,7 +50,7 @@ def _lowered(job: Job, prepare: Callable[[Job], Launch]) -> Launch:
 
 
 def cpu_launch(job: Job, dtype: torch.dtype, threads: int) -> Launch:
-    return _lowered(job, lambda own: CpuLaunch(own, dtype, threads))
+    return matrix_launch(job, dtype, threads) or _lowered(job, lambda own: CpuLaunch(own, dtype, threads))
 
 
 def launch_for(job: Job, tensors: Sequence[Any], backend: str | None = None) -> Launch:

@@ -103,14 +103,26 @@ def _merged(shape: Shape, arrays: Sequence[Strided]) -> tuple[Shape, list[Shape]
 
 
 def _lane_totals(write: Write, vectors: list[Value]) -> Value:
-    """One lane for each of `vectors`, whose number and width are powers of two."""
-    run = vectors[0].width
-    while run > 1:
-        width = vectors[0].width * min(2, len(vectors))
-        halves = [[at for at in range(width) if at % run // (run // 2) == half] for half in (0, 1)]
+    """One lane for each of `vectors`, whose number and width are powers of two.
+
+    Shuffles within 16 bytes are the cheapest, so those come first, while there are the most vectors.
+    """
+    width = vectors[0].width
+    block = min(width, 16 // vectors[0].code.config.itemsize)
+    for unit in (1 << power for power in range(width.bit_length() - 1)):
+        group = block if unit < block else width
+        halves = [
+            [
+                side + start + half + first + at
+                for start in range(0, width, group)
+                for first in range(0, group // 2, unit)
+                for side in (0, width)
+                for at in range(unit)
+            ]
+            for half in (0, group // 2)
+        ]
         pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
         vectors = [_combined(write, *(a.shuffle(half, b) for half in halves)) for a, b in pairs]
-        run //= 2
     return vectors[0]
 
 
@@ -147,6 +159,9 @@ class _Nest:
             if self.is_light and self.inner
             else 2
         )
+        if self.along and self.inner and self.is_light and self.shape[-1] == 4 * lanes:
+            # Reloading an operand is cheaper than a second pass over the rows' partial sums.
+            vectors = 4
         self.width = max(1, vectors) * lanes
         if any(array.strides[-1] not in (0, 1) for array in arrays):
             self.width = 1 if is_dynamic(self.shape[-1]) else lanes
