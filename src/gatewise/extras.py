@@ -9,9 +9,14 @@ _EXTRAS = {
     "onnxruntime": "onnx",
     "triton": "triton",
     "plotly": "report",
+    "tensorboard": "tensorboard",
     **dict.fromkeys(("chardet", "polars", "portalocker", "python_calamine", "xlsxwriter"), "tasks"),
-    **dict.fromkeys(("rapidfuzz", "sacrebleu", "sentencepiece", "soundfile", "soxr"), "tasks"),
+    **dict.fromkeys(
+        ("rapidfuzz", "sacrebleu", "sentencepiece", "soundfile", "soxr", "threadpoolctl"), "tasks"
+    ),
 }
+# Pairs of an extra and another that serves in its place.
+_BROUGHT_BY = {("torch", "tasks"), ("tasks", "serve")}
 
 
 class MissingExtraError(ModuleNotFoundError):
@@ -19,14 +24,17 @@ class MissingExtraError(ModuleNotFoundError):
 
 
 @contextmanager
-def naming_extras(instead_of_torch: str = "torch") -> Iterator[None]:
-    """`instead_of_torch` is a larger extra that brings torch, for a feature that needs all of that."""
+def naming_extras(wanted: str = "torch") -> Iterator[None]:
+    """`wanted` is the extra that the feature needs as a whole: torch, tasks, or serve for a trained task."""
     try:
         yield
+    except MissingExtraError:
+        raise
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS:
             raise
-        extra = instead_of_torch if error.name == "torch" else _EXTRAS[error.name]
+        extra = _EXTRAS[error.name]
+        extra = wanted if (extra, wanted) in _BROUGHT_BY else extra
         command = f'pip install ".[{extra}]"'
         raise MissingExtraError(
             f"this needs {error.name}; in the gatewise folder, run: {command}", name=error.name

@@ -62,7 +62,7 @@ def as_model(source: Any, input_size: int | None = None, roles: Roles | None = N
     if isinstance(source, str | os.PathLike) and is_onnx(source):
         return _read_onnx(source, roles, batch)
     # A module can only come from a process that has loaded torch.
-    if "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module | list | tuple):
+    if (torch := sys.modules.get("torch")) and isinstance(source, torch.nn.Module | list | tuple):
         from gatewise.capture.torch.chains import to_model
 
         return to_model(source, input_size, roles, batch)

@@ -17,6 +17,7 @@ from gatewise.cli.options import given, with_overrides, with_settings
 from gatewise.cli.replacing import check_replaces_no_model, check_replaces_only_a_model
 from gatewise.cli.terminal import printable, say
 from gatewise.errors import InputError
+from gatewise.extras import naming_extras
 from gatewise.outputs import StrPath, check_output, write_atomically
 from gatewise.tasks.kinds import TASKS, Task, load_estimator
 from gatewise.tasks.settings import OPTIONS
@@ -52,11 +53,24 @@ def _add_training(task: Task) -> None:
             Path | None, Option(metavar="FILE", help="Validation data.", show_default="a part of DATA")
         ] = None,
         resume: Annotated[bool, Option("--resume", help="Go on from MODEL.checkpoint.")] = False,
+        start_from: Annotated[
+            Path | None,
+            Option(
+                metavar="MODEL",
+                help="Go on from a trained model; DATA may bring new words and labels.",
+                show_default="afresh",
+            ),
+        ] = None,
+        tensorboard: Annotated[
+            Path | None,
+            Option(metavar="FOLDER", help="Log the losses and scores for TensorBoard.", show_default=False),
+        ] = None,
         **options: Any,
     ) -> None:
-        inputs = [data, valid, options.get("vectors"), options["cell"].rpartition(":")[0]]
+        inputs = [data, valid, start_from, options.get("vectors"), options["cell"].rpartition(":")[0]]
         with _training_for(output, filter(None, inputs)):
-            _train(task.estimator_type(**given(options)), data, valid, output, resume)
+            model = task.estimator_type(**given(options))
+            _train(model, data, output, tensorboard, valid=valid, resume=resume, start_from=start_from)
 
 
 @contextmanager
@@ -77,7 +91,7 @@ def _training_for(output: Path, inputs: Iterable[StrPath]) -> Iterator[None]:
         yield
 
 
-def _train(model: Any, data: Path, valid: Path | None, output: Path, resume: bool) -> None:
+def _train(model: Any, data: Path, output: Path, tensorboard: Path | None, **arguments: Any) -> None:
     from gatewise.cli.progress import say_outcome, shown_progress
     from gatewise.training.distributed import is_first
     from gatewise.training.earlier_work import destination
@@ -86,10 +100,10 @@ def _train(model: Any, data: Path, valid: Path | None, output: Path, resume: boo
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     if not is_first():
         logging.getLogger("gatewise").setLevel(logging.ERROR)
-        model.fit(data, valid=valid, checkpoint=checkpoint, resume=resume)
+        model.fit(data, checkpoint=checkpoint, **arguments)
         return
-    with shown_progress() as progress:
-        model.fit(data, valid=valid, progress=progress, checkpoint=checkpoint, resume=resume)
+    with shown_progress(tensorboard) as progress:
+        model.fit(data, progress=progress, checkpoint=checkpoint, **arguments)
     with deferred_interrupts():
         say_outcome(model.history)
         path, stop = destination(output, model.history), model.history.stop
@@ -114,6 +128,16 @@ for _task in TASKS:
 def evaluate(
     model: Model,
     data: Data,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="A .csv, .tsv, .jsonl or .xlsx file for each example's result.",
+            show_default=False,
+        ),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     history: Annotated[
         Path | None, Option(metavar="FILE", help="For a forecaster: the series that DATA continues.")
@@ -126,7 +150,18 @@ def evaluate(
 ) -> None:
     """Score a model on data whose answers are known."""
     options = given(options | {"history": history, "windows": windows})
-    scores = load_estimator(model, device).evaluate(data, **options)
+    if output is None:
+        scores = load_estimator(model, device).evaluate(data, **options)
+    else:
+        estimator = load_estimator(model, device)
+        from gatewise.data.io.writing import check_table_output, table_chunks
+
+        check_table_output(output, filter(None, [model, data, history]))
+        check_replaces_no_model(output)
+        results = estimator.results(data, **options)
+        write_atomically(output, table_chunks([results.table()], output))
+        say(f"wrote {output}")
+        scores = results.scores
     # JSON has no NaN, which stands for a score that these data leave undefined.
     defined = {name: value if math.isfinite(value) else None for name, value in scores.items()}
     print(json.dumps(defined) if as_json else _score_lines(scores))
@@ -191,7 +226,8 @@ def generate(
     ] = None,
 ) -> None:
     """Continue a text with a language model."""
-    from gatewise.tasks.lm.generation import Writer
+    with naming_extras("serve"):
+        from gatewise.tasks.lm.generation import Writer
 
     writer = Writer.load(model)
     if suggest is None:
@@ -199,6 +235,18 @@ def generate(
     else:
         text = "\n".join(f"{word}\t{chance:.4f}" for word, chance in writer.suggest(prompt, suggest))
     typer.echo(printable(text) if sys.stdout.isatty() else text.encode(errors="replace"))
+
+
+@app.command()
+def convert(
+    model: Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="MODEL", help="The model file to write.")],
+) -> None:
+    """Write a model of an earlier format in the present one, which predicts without torch."""
+    check_output(output, [model])
+    check_replaces_only_a_model(output)
+    load_estimator(model).save(output)
+    say(f"wrote {output}")
 
 
 @app.command()

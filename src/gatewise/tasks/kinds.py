@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from gatewise.errors import ModelFileError
+from gatewise.extras import naming_extras
 from gatewise.outputs import StrPath
 from gatewise.runtime.modelfile import ModelFile
 from gatewise.tasks import settings
@@ -89,5 +90,6 @@ def load_estimator(path: StrPath, device: str = "cpu") -> Any:
     kind = stored.kind
     for task in TASKS:
         if task.kind == kind:
-            return task.estimator_type().opened(stored, path, device)
+            with naming_extras("serve"):
+                return task.estimator_type().opened(stored, path, device)
     raise ModelFileError(f"{path} holds a model of kind {kind!r}, not one that `gatewise train` wrote")

@@ -22,8 +22,8 @@ def thread_count() -> int:
     """What one piece of work may use: torch's setting where torch is loaded, or `OMP_NUM_THREADS`, or all."""
     if getattr(_worker, "is_one", False):
         return 1
-    if "torch" in sys.modules:
-        return sys.modules["torch"].get_num_threads()
+    if torch := sys.modules.get("torch"):
+        return torch.get_num_threads()
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return min(int(asked), usable_cores()) if asked.isdecimal() and int(asked) else usable_cores()
 
