@@ -35,7 +35,9 @@ class Partition:
         self.counts, self.steps, self.reverse, tiles = counts, batch.steps, reverse, prod(counts)
         work = batch.row_steps * tiles
         self.members = (
-            min(most_threads, threads.cores(), work * tile_floats // _WORK_PER_THREAD, batch.rows * tiles)
+            min(
+                threads.most_members(most_threads), work * tile_floats // _WORK_PER_THREAD, batch.rows * tiles
+            )
             or 1
         )
         for level in range(len(counts) + 1):
