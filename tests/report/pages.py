@@ -1,6 +1,9 @@
 """Questions to ask of a page in the browser."""
 
+import base64
 from itertools import pairwise
+
+import numpy as np
 
 
 def left_edges(tab, selector):
@@ -38,3 +41,8 @@ def has_focus(locator):
 
 def advice(page):
     return " ".join(finding["advice"] for finding in page.data["findings"]).strip()
+
+
+def decoded(heat_map):
+    levels = np.frombuffer(base64.b64decode(heat_map["bytes"]), np.uint8).reshape(len(heat_map["units"]), -1)
+    return heat_map["low"] + (heat_map["high"] - heat_map["low"]) * levels.T / 254

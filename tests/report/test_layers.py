@@ -1,4 +1,3 @@
-import base64
 import copy
 import html
 
@@ -7,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from report.pages import boxes, fits_the_screen, left_edges, overlap
+from report.pages import boxes, decoded, fits_the_screen, left_edges, overlap
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import gatewise
@@ -20,11 +19,6 @@ MARKUP = ["</script><script>alert(1)</script>", "<b>bold</b>", "<!--<script>", "
 
 def findings(page):
     return " ".join(f"{each['text']} {each['advice']}" for each in page.data["findings"])
-
-
-def decoded(heat_map):
-    levels = np.frombuffer(base64.b64decode(heat_map["bytes"]), np.uint8).reshape(len(heat_map["units"]), -1)
-    return heat_map["low"] + (heat_map["high"] - heat_map["low"]) * levels.T / 254
 
 
 def test_vanishing_gradient_is_measured_and_named():

@@ -1,12 +1,16 @@
 """`gatewise.scan`: a recurrence that is written as the body of a plain torch loop."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gatewise.nn._execution.scanning import ScanOptions, run_scan
+
+#: What runs a call. The report puts a function of its own here, to see the calls that a module makes.
+runner: ContextVar[Callable[..., tuple[Any, Any]]] = ContextVar("runner", default=run_scan)
 
 
 def scan(
@@ -49,4 +53,4 @@ def scan(
         from gatewise.nn._torch.compile_scan import scan_in_graph
 
         return scan_in_graph(step, init, xs, static, options)
-    return run_scan(step, init, xs, static, options)
+    return runner.get()(step, init, xs, static, options)

@@ -8,26 +8,29 @@ from typing import Any
 import numpy as np
 
 from gatewise.errors import InputError
-from gatewise.nn.layer import Layer
 from gatewise.report.findings import Finding, layer_findings, ranked
-from gatewise.report.health import MAX_GRADIENT_STEPS, Health, measure
-from gatewise.report.heat import MAX_COLUMNS, Resolution, binned, heat_maps, map_count, resolution
+from gatewise.report.health import Health
+from gatewise.report.heat import MAX_COLUMNS, Resolution, Run, binned, heat_maps, resolution
 from gatewise.report.page import Page, numbers
-from gatewise.report.readings import Reading
 from gatewise.report.text import shortened, shown_tokens
 
-MAX_EXAMPLES = 20
+MAX_EXAMPLES, _USUAL_EXAMPLES = 20, 4
 _SAMPLE_ROWS, _SAMPLE_STEPS = 64, 20_000
 _CURVE_POINTS = 300
+_ASSETS = (
+    "report.css",
+    *(f"report-{part}.js" for part in ("pictures", "training", "maps", "examples", "health")),
+    "report.js",
+)
 
 
 @dataclass(frozen=True)
 class Example:
     number: int
     title: str
-    #: By layer. The first is the one that `influence` is about.
-    readings: Mapping[str, Reading]
-    influence: np.ndarray
+    #: The first is the one that `influence` is about.
+    runs: Sequence[Run]
+    influence: np.ndarray | None
     #: What `influence` moved, to follow "How much each step moved".
     moved: str
 
@@ -39,6 +42,10 @@ def sample_rows(lengths: Sequence[int] | np.ndarray) -> list[int]:
         raise InputError("there is nothing to inspect: every sequence is empty")
     padded = np.maximum.accumulate(np.asarray(lengths)[rows]) * np.arange(1, len(rows) + 1)
     return rows[: max(1, np.count_nonzero(padded <= _SAMPLE_STEPS))].tolist()
+
+
+def usual_rows(lengths: Sequence[int]) -> list[int]:
+    return np.flatnonzero(lengths)[:_USUAL_EXAMPLES].tolist()
 
 
 def checked_rows(rows: Iterable[int], lengths: Sequence[int] | np.ndarray) -> list[int]:
@@ -60,29 +67,36 @@ def _span(steps: slice | None, length: int) -> range:
     return range(length)[steps or slice(None)] or range(length)
 
 
-def _example(
-    example: Example, layers: Mapping[str, Layer], steps: slice | None, limit: Resolution
-) -> dict[str, Any]:
-    first = next(iter(example.readings.values()))
-    span = _span(steps, len(first))
-    size = 1 if first.tokens and len(span) <= limit.columns else -(-len(span) // MAX_COLUMNS)
+def _influence(example: Example, steps: slice | None, limit: Resolution) -> dict[str, Any] | None:
+    if example.influence is None:
+        return None
+    tokens, span = example.runs[0].tokens, _span(steps, len(example.influence))
+    size = 1 if tokens and len(span) <= limit.columns else -(-len(span) // MAX_COLUMNS)
     cut = slice(span.start, span.stop)
     return {
-        "number": example.number,
-        "title": shortened(example.title),
-        "influence": {
-            "moved": shortened(example.moved),
-            "start": span.start,
-            "bin": size,
-            "values": numbers(binned(example.influence[cut], size, np.add)),
-            **shown_tokens(first.tokens[cut] if first.tokens and size == 1 else None),
-        },
-        "directions": [
-            direction
-            for name, reading in example.readings.items()
-            for direction in heat_maps(name, layers[name], reading, _span(steps, len(reading)), limit)
-        ],
+        "moved": shortened(example.moved),
+        "start": span.start,
+        "bin": size,
+        "values": numbers(binned(example.influence[cut], size, np.add)),
+        **shown_tokens(tokens[cut] if tokens and size == 1 else None),
     }
+
+
+def _examples(examples: Sequence[Example], steps: slice | None) -> list[dict[str, Any]]:
+    runs = [run for example in examples for run in example.runs]
+    extents = [(run.maps, len(_span(steps, run.steps))) for run in runs]
+    limit = resolution(extents, has_tokens=any(run.tokens for run in runs))
+    return [
+        {
+            "number": example.number,
+            "title": shortened(example.title),
+            "influence": _influence(example, steps, limit),
+            "directions": [
+                maps for run in example.runs for maps in heat_maps(run, _span(steps, run.steps), limit)
+            ],
+        }
+        for example in examples
+    ]
 
 
 def _health(health: Health) -> dict[str, Any]:
@@ -99,6 +113,10 @@ def _health(health: Health) -> dict[str, Any]:
         "isGated": health.is_gated,
         "isTop": health.is_top,
         "length": health.typical_length,
+        "rows": len(health.lengths),
+        "steps": sum(health.lengths),
+        "isCut": length < max(health.lengths),
+        "units": len(health.dead),
         "distances": distances.tolist(),
         "gradients": {state: numbers(norms[distances]) for state, norms in health.gradients.items()},
         "halfLives": numbers(health.half_lives),
@@ -114,8 +132,8 @@ def _health(health: Health) -> dict[str, Any]:
 
 def report_page(
     title: str,
-    layers: Mapping[str, Layer],
-    sample: Mapping[str, Sequence[Reading]],
+    descriptions: Sequence[str],
+    healths: Sequence[Health],
     examples: Sequence[Example],
     steps: slice | None,
     findings: Iterable[Finding],
@@ -123,45 +141,13 @@ def report_page(
     task: Mapping[str, Any] | None = None,
     inputs: Sequence[Path] = (),
 ) -> Page:
-    """`task` holds a task's `scores`, `pictures` and `training` curves."""
-    healths = [health for name, layer in layers.items() for health in measure(name, layer, sample[name])]
-    found = ranked([*findings, *layer_findings(healths, remedies)])
-    mapped = [(name, reading) for example in examples for name, reading in example.readings.items()]
-    limit = resolution(
-        [(map_count(layers[name]), len(_span(steps, len(reading)))) for name, reading in mapped],
-        has_tokens=any(reading.tokens for _, reading in mapped),
-    )
-    first = next(iter(sample.values()))
+    """`descriptions` are of the layers. `task` holds a task's `scores`, `pictures` and `training` curves."""
     data = {
         "title": title,
-        "layers": [_described(name, layer) for name, layer in layers.items()],
-        "findings": [finding._asdict() for finding in found],
+        "layers": descriptions,
+        "findings": [each._asdict() for each in ranked([*findings, *layer_findings(healths, remedies)])],
         "task": task,
-        "examples": [_example(example, layers, steps, limit) for example in examples],
+        "examples": _examples(examples, steps),
         "health": [_health(health) for health in healths],
-        "sample": {"rows": len(first), "steps": sum(map(len, first)), "gradientSteps": MAX_GRADIENT_STEPS},
     }
-    return Page(
-        title,
-        data,
-        (
-            "report.css",
-            "report-pictures.js",
-            "report-training.js",
-            "report-maps.js",
-            "report-examples.js",
-            "report-health.js",
-            "report.js",
-        ),
-        inputs,
-    )
-
-
-def _described(name: str, layer: Layer) -> str:
-    parts = [
-        f"{name}: {layer.cell.__name__}" if name else layer.cell.__name__,
-        f"{layer.num_layers} × {layer.hidden_size} units"
-        if layer.num_layers > 1
-        else f"{layer.hidden_size} units",
-    ]
-    return ", ".join([*parts, "bidirectional"] if layer.bidirectional else parts)
+    return Page(title, data, _ASSETS, inputs)

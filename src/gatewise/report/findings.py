@@ -30,6 +30,13 @@ FOR_LAYERS = {
     "saturated": 'Standardise the input and lower the learning rate, or try the cell `"layernorm_lstm"`.',
     "dead": "Lower the learning rate; if they stay dead, a smaller `hidden_size` does the same work.",
 }
+_FOR_SCANS = {
+    "not finite": FOR_LAYERS["not finite"],
+    "vanishing ungated": "To learn from such distant steps, put the carry behind a gate that starts near 1.",
+    "exploding": "Clip with `torch.nn.utils.clip_grad_norm_`, or normalise the carry.",
+    "saturated": "Standardise the input, lower the learning rate, or normalise before the tanh.",
+    "dead": "Lower the learning rate; if they stay dead, a smaller carry does the same work.",
+}
 FOR_POOR_TASKS = {
     "not finite": "Train again with a lower `--learning-rate`.",
     "vanishing": "If the answer depends on such distant steps, try `--cell lstm1997`, which never forgets.",
@@ -68,9 +75,10 @@ def layer_findings(healths: Sequence[Health], remedies: Mapping[str, str]) -> It
 
     def finding(level: Level, health: Health, text: str, topic: str) -> Finding:
         text = f"In {health.name}, {text}" if len(healths) > 1 else text[0].upper() + text[1:]
-        if topic not in remedies:
+        own = _FOR_SCANS if health.is_scan else remedies
+        if topic not in own:
             return Finding("note", f"{text} That alone is no fault.")
-        return Finding(level, text, remedies[topic].format(length=max(2, health.typical_length)))
+        return Finding(level, text, own[topic].format(length=max(2, health.typical_length)))
 
     if broken := [health for health in healths if not health.is_finite]:
         yield finding("problem", broken[0], "the state holds NaN or infinite values.", "not finite")

@@ -14,28 +14,32 @@ _POINTS = 24
 
 
 @torch.enable_grad()
-def influence(score: Callable[[Tensor], Tensor], steps: int) -> np.ndarray:
+def influence(score: Callable[[Tensor], Tensor], *shape: int) -> np.ndarray:
     """`score` takes how much of each step's input is present, from 0 to 1.
 
-    The result, (steps,), adds up to about score(ones) - score(zeros).
+    It and the result are (steps,) or (steps, rows), and the result adds up to about score(ones) -
+    score(zeros).
     """
-    total = np.zeros(steps)
+    total = np.zeros(shape)
     for point, weight in zip(*np.polynomial.legendre.leggauss(_POINTS), strict=True):
-        presence = torch.full((steps,), float(point + 1) / 2, requires_grad=True)
-        (gradient,) = torch.autograd.grad(score(presence), presence, materialize_grads=True)
+        presence = torch.full(shape, float(point + 1) / 2, requires_grad=True)
+        (gradient,) = torch.autograd.grad(score(presence).requires_grad_(), presence, materialize_grads=True)
         total += weight / 2 * gradient.numpy()
     return total
 
 
-def influence_on_last_output(layer: Layer, reading: Reading) -> np.ndarray:
-    """The score is how far the last output has come, on the line from that of an input of zeros."""
+def influence_on_output(output: Callable[[Tensor], Tensor], *shape: int) -> np.ndarray:
+    """The score is how far `output`, a vector for each row, has come on the line from that of a blank
+    input."""
+    with torch.no_grad():
+        line = torch.nn.functional.normalize(output(torch.ones(shape)) - output(torch.zeros(shape)), dim=-1)
+    return influence(lambda presence: (output(presence) * line).sum(), *shape)
 
+
+def influence_on_last_output(layer: Layer, reading: Reading) -> np.ndarray:
     def last_output(presence: Tensor) -> Tensor:
         call = as_call([replace(reading, x=reading.x * presence[:, None].to(reading.x))])
         directions = layer.forward(call.pop("x"), **call)[0][:, 0].chunk(1 + layer.bidirectional, -1)
         return torch.cat([directions[0][-1], *(reverse[0] for reverse in directions[1:])]).double()
 
-    with torch.no_grad():
-        moved = last_output(torch.ones(len(reading))) - last_output(torch.zeros(len(reading)))
-    line = torch.nn.functional.normalize(moved, dim=0)
-    return influence(lambda presence: last_output(presence) @ line, len(reading))
+    return influence_on_output(last_output, len(reading))

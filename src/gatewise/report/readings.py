@@ -50,12 +50,23 @@ def as_call(readings: Sequence[Reading]) -> dict[str, Any]:
     }
 
 
+def by_unit(value: Tensor, *, is_state: bool) -> Tensor:
+    """(N, ...) as (N, units) on the CPU. A state with several axes is given by the norms along its first."""
+    value = value.abs() if value.is_complex() else value
+    if is_state and value.dim() > 2:
+        value = torch.linalg.vector_norm(value.flatten(2), dim=2)
+    return value.reshape(len(value), -1).float().cpu()
+
+
 def traces(layer: Layer, reading: Reading) -> list[dict[str, Tensor]]:
-    """As `layer.trace`, with every value as (steps, units) on the CPU."""
-    call = as_call([reading])
+    """As `layer.trace`, with every value `by_unit`."""
+    call, states = as_call([reading]), layer.cell.states
     with torch.no_grad():
         found = layer.trace(call.pop("x"), **call)
-    return [{name: value[:, 0].flatten(1).float().cpu() for name, value in each.items()} for each in found]
+    return [
+        {name: by_unit(value[:, 0], is_state=name in states) for name, value in each.items()}
+        for each in found
+    ]
 
 
 def split_call(

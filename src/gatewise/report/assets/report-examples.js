@@ -40,7 +40,7 @@ function exampleSection(examples, stride) {
   function show(chosenExample, chosenDirection) {
     [example, direction] = [chosenExample, chosenDirection];
     const { title, influence, directions } = examples[example];
-    replace(shown, examples.length === 1 && muted(title), influenceFigure(influence), mapFigure(directions[direction] ?? directions[0]));
+    replace(shown, examples.length === 1 && muted(title), influence && influenceFigure(influence), mapFigure(directions[direction] ?? directions[0]));
   }
 
   show(0, 0);

@@ -11,7 +11,7 @@ function findingSection(findings) {
   return section("findings", "Findings", findings.map(card));
 }
 
-function showReport({ title, layers, findings, task, examples, health, sample }) {
+function showReport({ title, layers, findings, task, examples, health }) {
   const isValidated = task?.training?.epochs.scores.length > 0;
   replace(
     document.querySelector("main"),
@@ -21,7 +21,7 @@ function showReport({ title, layers, findings, task, examples, health, sample })
     task && section("results", "Results", columns(task.pictures.map(picture))),
     task?.training && trainingSection(task.training),
     exampleSection(examples, task?.stride ?? 1),
-    healthSection(health, sample),
+    healthSection(health),
   );
 }
 

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 
 from gatewise.data.io.files import is_path
+from gatewise.nn.layer import Layer
 from gatewise.report.assembly import Example, checked_rows, report_page, sample_rows
 from gatewise.report.findings import FOR_POOR_TASKS, FOR_SOUND_TASKS, has_problem
+from gatewise.report.layers import describe, layer_run, measure
 from gatewise.report.page import Page
 from gatewise.report.readings import Reading, quiet_view, recording, recurrent_layers
 from gatewise.report.tasks.forecasts import ForecasterView
@@ -72,12 +74,12 @@ def _layer_names(paths: Sequence[str]) -> dict[str, str]:
     return dict(zip(paths, names, strict=True))
 
 
-def _example(view: TaskView, row: int, names: Mapping[str, str]) -> Example:
+def _example(view: TaskView, row: int, names: Mapping[str, str], layers: Mapping[str, Layer]) -> Example:
     found = _readings(view, row).items()
     readings = {path: replace(own[0], tokens=view.tokens(row, path)) for path, own in found}
     influence, moved = view.influence(row, *next(iter(readings.items())))
-    named = {names[path]: reading for path, reading in readings.items()}
-    return Example(row, f"No. {row}, {view.title(row)}", named, influence, moved)
+    runs = [layer_run(names[path], layers[path], reading) for path, reading in readings.items()]
+    return Example(row, f"No. {row}, {view.title(row)}", runs, influence, moved)
 
 
 def _usual_rows(view: TaskView) -> list[int]:
@@ -109,10 +111,11 @@ def task_report(
             for name, own in _readings(view, row).items():
                 sample[name] += filter(len, own)
         names = _layer_names(list(sample))
+        layers = {path: quiet_view(recurrent_layers(model.network)[path]) for path in sample}
         chosen_rows = checked_rows(_usual_rows(view) if rows is None else rows, lengths)
         linked = [row for row in linked_examples(view.pictures) if lengths[row]]
-        examples = [_example(view, row, names) for row in dict.fromkeys([*chosen_rows, *linked])]
-    layers = {name: quiet_view(recurrent_layers(model.network)[path]) for path, name in names.items()}
+        examples = [_example(view, row, names, layers) for row in dict.fromkeys([*chosen_rows, *linked])]
+    healths = [health for path, name in names.items() for health in measure(name, layers[path], sample[path])]
     task = {
         "scope": view.scope(),
         "scores": score_tiles(scores, model.history.best.validation if model.history.best else {}),
@@ -126,14 +129,5 @@ def task_report(
     remedies = FOR_POOR_TASKS if is_unexplained else FOR_SOUND_TASKS
     title = type(model).__name__ + (f" on {Path(data).name}" if is_path(data) else "")
     inputs = [*model._inputs, *([Path(source).absolute()] if source is not model else [])]
-    return report_page(
-        title,
-        layers,
-        {names[path]: own for path, own in sample.items()},
-        examples,
-        steps,
-        findings,
-        remedies,
-        task,
-        inputs,
-    )
+    descriptions = [describe(name, layers[path]) for path, name in names.items()]
+    return report_page(title, descriptions, healths, examples, steps, findings, remedies, task, inputs)
