@@ -1,4 +1,5 @@
-"""Swap torch's recurrent modules for ours and back, by changing their class and nothing else."""
+"""Swap torch's and transformers' recurrences for ours and back, leaving modules and parameters as they
+are."""
 
 import logging
 from functools import cache
@@ -11,6 +12,7 @@ from gatewise.nn._torch.classes import change_class, restore, torch_class_of
 from gatewise.nn.cells import GRUCell, LSTMCell, RNNCell, SingleStep
 from gatewise.nn.layer import Layer
 from gatewise.nn.rnn import GRU, LSTM, RNN, Stock
+from gatewise.nn.transformers import swap
 
 log = logging.getLogger("gatewise")
 
@@ -43,12 +45,15 @@ def accelerate(model: _Model) -> _Model:
     same objects, so optimisers, hooks and tied weights keep working. A module with a `forward` of its own is
     left alone. The "gatewise" logger tells what was swapped (INFO) and skipped (WARNING).
     """
-    if not any(isinstance(module, (*_OURS, Layer)) for module in model.modules()):
+    if not any(
+        isinstance(module, (*_OURS, Layer)) or swap.is_recurrent(module) for module in model.modules()
+    ):
         is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
         reason = (
             "TorchScript modules cannot be changed" if is_scripted else "it has no recurrent layer of torch's"
         )
         log.warning("swapped nothing in %s: %s", type(model).__name__, reason)
+    _accelerate_transformers(model)
     for name, module in model.named_modules():
         stock = next((kind for kind in _OURS if isinstance(module, kind)), None)
         if stock is None or isinstance(module, Stock | SingleStep):
@@ -68,6 +73,16 @@ def accelerate(model: _Model) -> _Model:
     return model
 
 
+def _accelerate_transformers(model: torch.nn.Module) -> None:
+    swapper = swap.Swapper()
+    for name, module in model.named_modules():
+        if swap.is_recurrent(module) and not swap.is_swapped(module):
+            if reason := swapper.swap(module):
+                log.warning("skipped %s (%s): %s", name or "the model", type(module).__name__, reason)
+            else:
+                log.info("swapped %s (%s)", name or "the model", type(module).__name__)
+
+
 def to_torch(model: _Model) -> _Model:
     """model = gatewise.to_torch(model)
 
@@ -81,4 +96,8 @@ def to_torch(model: _Model) -> _Model:
     for name, module, original in changes:
         restore(module, original)
         log.info("restored %s (%s)", name, original.__name__)
+    for name, module in model.named_modules():
+        if swap.is_swapped(module):
+            swap.restore(module)
+            log.info("restored %s (%s)", name or "the model", type(module).__name__)
     return model
