@@ -8,7 +8,7 @@ parser = argparse.ArgumentParser("python -m benchmarks.speed", description="Prin
 parser.add_argument(
     "--only",
     nargs="+",
-    choices=["layers", "steps", "cells", "heads", "limits", "neighbour"],
+    choices=["layers", "steps", "cells", "heads", "transformers", "limits", "neighbour"],
     help="default: all",
 )
 parser.add_argument("--random", type=int, metavar="SEED", help="draw the layers' shapes from this seed")
@@ -25,7 +25,7 @@ if __name__ == "__main__":
     if arguments.avx2:
         avx2.hold()
 
-    from benchmarks.speed import cells, heads, layers, limits, neighbour, steps
+    from benchmarks.speed import cells, heads, layers, limits, neighbour, steps, transformers_models
     from gatewise.cells import CELLS
 
     shapes = layers.SHAPES if arguments.random is None else layers.random_shapes(arguments.random)
@@ -34,6 +34,7 @@ if __name__ == "__main__":
         "steps": steps.run,
         "cells": lambda: cells.run(arguments.cells or list(CELLS)),
         "heads": heads.run,
+        "transformers": transformers_models.run,
         "limits": limits.run,
         "neighbour": lambda: neighbour.run(shlex.split(arguments.command or "")),
     }

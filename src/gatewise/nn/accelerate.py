@@ -41,9 +41,10 @@ def accelerated_subclass_instance(original: type, ours: type) -> object:
 def accelerate(model: _Model) -> _Model:
     """model = gatewise.accelerate(model)
 
-    Put each of torch's recurrent modules in `model` on our kernels, in place. Modules and parameters stay the
-    same objects, so optimisers, hooks and tied weights keep working. A module with a `forward` of its own is
-    left alone. The "gatewise" logger tells what was swapped (INFO) and skipped (WARNING).
+    Put each of torch's recurrent modules in `model` on our kernels, in place, and the recurrences of
+    transformers' Mamba, Mamba-2, RWKV and Qwen3-Next. Modules and parameters stay the same objects, so
+    optimisers, hooks and tied weights keep working. A module with a `forward` of its own is left alone. The
+    "gatewise" logger tells what was swapped (INFO) and skipped (WARNING).
     """
     if not any(
         isinstance(module, (*_OURS, Layer)) or swap.is_recurrent(module) for module in model.modules()
