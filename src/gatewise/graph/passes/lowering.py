@@ -5,7 +5,7 @@ has vectors along the last one. Element-wise work with a single user is left ope
 order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import prod
 from typing import NamedTuple
@@ -18,7 +18,10 @@ from gatewise.graph.passes.mapping import over_first_axis
 from gatewise.graph.passes.memory_order import Access, best_order, readable_by
 from gatewise.graph.passes.sinking import sink
 from gatewise.graph.step import Step
-from gatewise.graph.strides import Strided, compose, is_dynamic, squeezed
+from gatewise.graph.strides import Strided, compose, dense_strides, is_dynamic, squeezed
+
+# From these sizes on, a convolution's windows are copied with their channels side by side.
+_MANY_WINDOWS, _MANY_CHANNELS = 64, 4
 
 
 class Lowered(NamedTuple):
@@ -105,7 +108,7 @@ class _Lowering:
         found = [(n.batched, compose(strided, n.strided)) for n in read if n.op is not Op.CONSTANT]
         return Access(node.shape, *([own for kind, own in found if own and kind is b] for b in (True, False)))
 
-    def _permuted(self, node: Node, order: Sequence[int]) -> Node:
+    def _permuted(self, node: Node, order: Iterable[int]) -> Node:
         return self._view(node, Strided.dense(node.shape).permuted(order))
 
     def _view(self, node: Node, strided: Strided) -> Node:
@@ -185,13 +188,16 @@ class _Lowering:
             return self._reduce(Op.SUM, build.apply(Op.MUL, *spread), [labels.index(a) for a in summed])
 
         x = self._close(x)
+        has_windows = x.strided.may_repeat and m >= _MANY_WINDOWS
+        if has_windows:
+            x = self._channels_last(x, list(map(left.index, summed)))
         strides = dict(zip(left, x.strided.strides, strict=True))
         for labels in (rows, summed):
             labels.sort(key=lambda label: -abs(strides[label]))
-        x = self._view(
-            self._permuted(x, [left.index(a) for a in rows + groups + summed]),
-            Strided.dense(squeezed((m, g, k))),
-        )
+        x, matrix_shape = self._permuted(x, map(left.index, rows + groups + summed)), squeezed((m, g, k))
+        if has_windows and compose(Strided.dense(matrix_shape), x.strided) is None:
+            x = self._dense(x)
+        x = self._view(x, Strided.dense(matrix_shape))
         matrices = [
             (views.reshape(views.permute(weight, map(right.index, groups + a + b)), shape), transposed)
             for a, b, shape, transposed in (
@@ -207,6 +213,15 @@ class _Lowering:
         self.unshared.add(product)
         labels = rows + groups + columns
         return views.permute(views.reshape(product, [sizes[a] for a in labels]), map(labels.index, result))
+
+    def _channels_last(self, windows: Node, summed: Sequence[int]) -> Node:
+        """Windows overlap, so it is cheaper to transpose what they slide over than all of them."""
+        base, channels = windows.base, max(summed, key=lambda axis: windows.shape[axis])
+        stride, dense = windows.strided.strides[channels], dense_strides(base.shape)
+        if stride not in dense or windows.shape[channels] < _MANY_CHANNELS:
+            return windows
+        stored = self._stored(base, sorted(range(base.rank), key=lambda axis: dense[axis] == stride))
+        return views.view(stored, windows.strided) if compose(windows.strided, stored.strided) else windows
 
     def _with_addend(self, a: Node, b: Node) -> Node | None:
         """A product that starts from its bias."""
