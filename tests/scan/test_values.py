@@ -17,6 +17,14 @@ def test_the_batch_is_found_among_axes_of_the_same_size(name, rows):
     assert_equals_loop(build(name, rows), backend="reference")
 
 
+def test_training_after_a_call_without_gradients():
+    case = build("spiking", 6)
+    with torch.no_grad():
+        gatewise.scan(case.step, case.init, case.xs, backend="reference")
+    assert_equals_loop(case, backend="reference")
+    assert torch.is_grad_enabled()
+
+
 def test_float32():
     assert_equals_loop(build("lstm_cell", dtype=torch.float32), 1e-5)
 

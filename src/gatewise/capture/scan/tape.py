@@ -147,7 +147,13 @@ class Run(TorchFunctionMode):
     def _watching(self) -> Iterator[None]:
         _nesting.depth += 1
         try:
-            with showing_operators(), intercepting_functions(self._custom), self:
+            # A run may be abandoned at the very call by which a step leaves `no_grad`.
+            with (
+                torch.set_grad_enabled(self.has_gradients),
+                showing_operators(),
+                intercepting_functions(self._custom),
+                self,
+            ):
                 yield
         finally:
             _nesting.depth -= 1

@@ -101,12 +101,15 @@ class Program:
             sum(n.size for n in self.step.states),
         )
         loops = sum(8 * node.size for node in self._nodes if node.args and node.op is not Op.VIEW)
+        fewest_rows = min(
+            (at_length(node.product.rows, TYPICAL_LENGTH) for node in self._products), default=1
+        )
         return Costs(
             work=loops + sum(node.args[1].size * node.product.rows for node in self._products),
             matrices=matrices,
             recurrent_matrices=sum(node.args[1].size for node in recurrent),
             recurrent_work=sum(node.args[1].size * node.product.rows for node in recurrent),
-            block=block_size(at_length(states, TYPICAL_LENGTH), matrices, self.config),
+            block=block_size(at_length(states, TYPICAL_LENGTH), matrices, fewest_rows, self.config),
             saved_width=sum(node.size for node in self._saved),
             state_width=states,
             length=0,

@@ -33,11 +33,14 @@ from gatewise.graph.planning.plan import Plan
 from gatewise.graph.planning.schedule import Phase, Scope
 
 
-def block_size(state_floats: int, matrix_floats: int, config: KernelConfig) -> int:
-    """The row-steps in a block: enough to repay a pass over the weights, and no more than that needs."""
+def block_size(state_floats: int, matrix_floats: int, product_rows: int, config: KernelConfig) -> int:
+    """The row-steps in a block: enough to repay a pass over the weights, and no more than that needs.
+
+    `product_rows` are the fewest that a product has within one row-step, such as the pixels of an image.
+    """
     budget = max(config.target.l2_bytes // 4 // config.itemsize, matrix_floats // 2)
     wanted = 96 if matrix_floats * config.itemsize <= config.target.l2_bytes else 256
-    return max(16, min(wanted, budget // max(1, state_floats)))
+    return max(3 if product_rows >= wanted else 16, min(wanted, budget // max(1, state_floats)))
 
 
 def as_matrix(parameter: Node) -> tuple[int, int]:
