@@ -153,6 +153,14 @@ def test_a_head_has_32_units_or_the_next_size_that_fits(units, heads):
     )
 
 
+@pytest.mark.parametrize("name", ["mlstm", "gated_deltanet"])
+def test_heads_large_enough_for_the_tiled_kernels(name):
+    layer = unsettled(nn.Recurrent(name, INPUT, 64, dtype=torch.float64))
+    x, hx = sequences(), random_state(layer, ROWS)
+    expected = written_out.run(written_out.STEPS[name], layer, x, hx, [STEPS] * ROWS)[:2]
+    assert_close(outcome(layer, x, hx), with_gradients(expected, x, hx, layer))
+
+
 def test_the_lru_starts_on_its_ring():
     layer = nn.Recurrent("lru", 2, 500, r_min=0.9, r_max=0.99, max_phase=0.5)
     radii, phases = (-layer.nu_log_l0.exp()).exp(), layer.theta_log_l0.exp()

@@ -96,7 +96,8 @@ class _Layout:
     def room(self, shape: Sequence[int], *, zeros: bool = False) -> Argument:
         """For a result that will have `shape`. Each tile writes a piece of its own."""
         if self._is_in_order and not self.shared:
-            return self.given(self._new(*shape, zeros=zeros))
+            room = self._new(*shape, zeros=zeros)
+            return room, self.given(room)[1]
         return self._argument(
             self._new(*self.leading, *self.counts, self.size // prod(self.own_counts), zeros=zeros)
         )
