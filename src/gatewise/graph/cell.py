@@ -26,13 +26,27 @@ _LIBRARIES = (str(Path(__file__).parents[1]), sysconfig.get_path("purelib"), sys
 
 @dataclass(frozen=True)
 class State:
+    """One state of a cell: its `shape`, and the value that it starts from, `initial`.
+
+    A size is an integer; "hidden_size", "input_size" or the name of an option; or a function of a dict of
+    those.
+
+    Example:
+        @gatewise.cell(state={"memory": gatewise.State(("hidden_size", "keys"))})
+    """
+
     shape: Size | tuple[Size, ...] = "hidden_size"
     initial: float = 0.0
 
 
 @dataclass(frozen=True)
 class Input:
-    """A further value for each step. With a `default`, callers may leave it out."""
+    """A further value that a cell takes at each step, of this `size`. With a `default`, callers may leave it
+    out.
+
+    Example:
+        @gatewise.cell(inputs={"elapsed": gatewise.Input(default=1.0)})
+    """
 
     size: Size = 1
     default: float | None = None
@@ -138,18 +152,23 @@ def cell(
     keep: str | None = None,
     write: str | None = None,
 ) -> Any:
-    """Turn equations into a cell for `nn.Recurrent`.
+    """Turn a function of equations into a cell for `nn.Recurrent`.
 
-        @cell(state=("h", "c"))
+    Args:
+        equations: Takes `p` (see `Parameters`), the input, the states and the further inputs. Keyword-only
+            arguments become options of the layer. It returns the new states, the first of which is the
+            output; or an output and then the new states.
+        state: The states' names, or a dict from names to `State`.
+        inputs: The names of further values for each step, or a dict from names to `Input`.
+        keep, write: The shown gates that hold the old memory and let the new one in, for `forget_bias`
+            and `chrono`.
+
+    Example:
+        @gatewise.cell(state=("h", "c"))
         def lstm(p, x, h, c):
             i, f, g, o = p.linear("ih", x, parts=4) + p.linear("hh", h, parts=4)
             c = sigmoid(f) * c + sigmoid(i) * tanh(g)
             return sigmoid(o) * tanh(c), c
-
-    The function takes `p` (see `Parameters`), the input, the states and the further `inputs`; keyword-only
-    arguments become options of the layer. It returns the new states, the first of which is the output; or an
-    output and then the new states. `keep` and `write` name the shown gates that hold the old memory and let
-    the new one in, for `forget_bias` and `chrono`.
     """
 
     def declared(names: Any, kind: type) -> dict[str, Any]:

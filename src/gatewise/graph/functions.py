@@ -22,17 +22,20 @@ def _primitive(op: Op, meaning: str) -> Callable[[Any], Symbol]:
     def function(x: Any) -> Symbol:
         return elementwise(op, x)
 
-    function.__name__, function.__qualname__, function.__doc__ = (
-        op.value,
-        op.value,
-        f"{meaning} of each element.",
-    )
+    function.__name__ = function.__qualname__ = op.value
+    function.__doc__ = f"{meaning} of each element of `x`.\n\nExample:\n    y = {op.value}(x)"
     return _listed(function)
 
 
-sigmoid, tanh = _primitive(Op.SIGMOID, "1 / (1 + exp(-x))"), _primitive(Op.TANH, "The hyperbolic tangent")
+sigmoid, tanh = (
+    _primitive(Op.SIGMOID, "The logistic function, 1 / (1 + exp(-x)),"),
+    _primitive(Op.TANH, "The hyperbolic tangent"),
+)
 exp, log = _primitive(Op.EXP, "The exponential"), _primitive(Op.LOG, "The natural logarithm")
-sqrt, softplus = _primitive(Op.SQRT, "The square root"), _primitive(Op.SOFTPLUS, "log(1 + exp(x))")
+sqrt, softplus = (
+    _primitive(Op.SQRT, "The square root"),
+    _primitive(Op.SOFTPLUS, "The softplus, log(1 + exp(x)),"),
+)
 sin, cos = _primitive(Op.SIN, "The sine"), _primitive(Op.COS, "The cosine")
 atan, erf = _primitive(Op.ATAN, "The inverse tangent"), _primitive(Op.ERF, "The error function")
 rounded = _primitive(Op.ROUND, "The nearest whole number, or for a half the even one,")
@@ -41,50 +44,82 @@ FUNCTIONS.update(abs=abs, arctan=atan, rint=rounded)
 
 @_listed
 def log_sigmoid(x: Symbol) -> Symbol:
-    """log(sigmoid(x)), without overflow."""
+    """The logarithm of the sigmoid of `x`, without overflow.
+
+    Example:
+        log_f = log_sigmoid(p.linear("f", x))
+    """
     return -softplus(-x)
 
 
 @_listed
 def silu(x: Symbol) -> Symbol:
-    """x * sigmoid(x)."""
+    """The sigmoid linear unit: `x` times its sigmoid.
+
+    Example:
+        y = h * silu(p.linear("gate", x))
+    """
     return x * sigmoid(x)
 
 
 @_listed
 def relu(x: Symbol) -> Symbol:
-    """x where it is positive, else 0."""
+    """The rectifier: `x` where it is positive, else 0.
+
+    Example:
+        h = relu(p.linear("ih", x) + p.linear("hh", h))
+    """
     return where(x <= 0, 0, x)
 
 
 @_listed
 def where(condition: Symbol, chosen: Symbol | float, other: Symbol | float) -> Symbol:
-    """`chosen` where the condition is not 0, else `other`. A NaN on the side not taken stays there."""
+    """`chosen` where `condition` is not 0, else `other`. A NaN on the side not taken stays there.
+
+    Example:
+        v = where(v > 1, 0, v)
+    """
     return elementwise(Op.WHERE, condition, chosen, other)
 
 
 @_listed
 def maximum(a: Symbol | float, b: Symbol | float) -> Symbol:
-    """The larger of each pair of elements. A tie splits the gradient."""
+    """The larger of each pair of elements of `a` and `b`. A tie splits the gradient.
+
+    Example:
+        peak = maximum(0.9 * peak, x)
+    """
     return elementwise(Op.MAXIMUM, a, b)
 
 
 @_listed
 def minimum(a: Symbol | float, b: Symbol | float) -> Symbol:
-    """The smaller of each pair of elements. A tie splits the gradient."""
+    """The smaller of each pair of elements of `a` and `b`. A tie splits the gradient.
+
+    Example:
+        h = minimum(h + x, 1)
+    """
     return -maximum(-a, -b)
 
 
 @_listed
 def clip(x: Symbol, low: Symbol | float | None = None, high: Symbol | float | None = None) -> Symbol:
-    """x held between the bounds that are given."""
+    """`x` held between `low` and `high`, of which either may be left out.
+
+    Example:
+        c = clip(c, -3, 3)
+    """
     raised = x if low is None else where(x < low, low, x)
     return raised if high is None else where(raised > high, high, raised)
 
 
 @_listed
 def floor(x: Symbol) -> Symbol:
-    """The largest whole number that is not above x."""
+    """The largest whole number that is not above `x`.
+
+    Example:
+        phase = phase - floor(phase)
+    """
     nearest = rounded(x)
     return nearest - (nearest > x)
 
@@ -108,7 +143,11 @@ def remainder(a: Symbol | float, b: Symbol | float) -> Symbol:
 
 @_listed
 def concat(values: Sequence[Symbol], axis: int = -1) -> Symbol:
-    """Values joined along an axis, by default their last. A number counts as a vector of one."""
+    """The `values` joined along an `axis`. A number counts as a vector of one.
+
+    Example:
+        h = tanh(p.linear("both", concat([x, h])))
+    """
     symbols = [as_symbol(value) for value in values]
     rank = max(1, *(symbol.ndim for symbol in symbols))
     parts = [views.reshape(s.node, (1,) * (rank - s.ndim) + s.shape) for s in symbols]
@@ -117,14 +156,22 @@ def concat(values: Sequence[Symbol], axis: int = -1) -> Symbol:
 
 @_listed
 def normalise(x: Symbol, eps: float = 1e-5, axis: int | Sequence[int] = -1) -> Symbol:
-    """Zero mean and unit variance along an axis, by default the last."""
+    """`x` with zero mean and unit variance along an `axis`. `eps` is added to the variance.
+
+    Example:
+        h = tanh(normalise(p.linear("hh", h)))
+    """
     centred = x - x.mean(axis, keepdims=True)
     return centred * (1 / sqrt((centred * centred).mean(axis, keepdims=True) + eps))
 
 
 @_listed
 def amax(x: Symbol, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Symbol:
-    """The largest element along some axes, by default all."""
+    """The largest element of `x` along an `axis`, several, or all. With `keepdims` they stay, with size 1.
+
+    Example:
+        h = h / amax(abs(h))
+    """
     return x.reduced(Op.MAX, axis, keepdims)
 
 
@@ -136,7 +183,12 @@ def positions(shape: Sequence[int], axis: int) -> Symbol:
 
 @_listed
 def argmax(x: Symbol, axis: int = -1, keepdims: bool = False) -> Symbol:
-    """The index of the first largest element along an axis. NaN counts as the largest."""
+    """The index of the first largest element of `x` along an `axis`, which stays with `keepdims`. NaN counts
+    as the largest.
+
+    Example:
+        choice = argmax(p.linear("scores", h))
+    """
     x = x.detach()
     is_largest = (x == amax(x, axis, True)) | (x != x)
     return -amax(where(is_largest, -positions(x.shape, axis), -x.shape[axis]), axis, keepdims)
@@ -149,34 +201,55 @@ def _less_largest(x: Symbol, axis: int | Sequence[int]) -> Symbol:
 
 @_listed
 def softmax(x: Symbol, axis: int | Sequence[int] = -1) -> Symbol:
-    """exp(x), scaled to add up to 1 along an axis."""
+    """The exponentials of `x`, scaled to add up to 1 along an `axis`.
+
+    Example:
+        read = softmax(memory @ query) @ memory
+    """
     powers = exp(_less_largest(x, axis))
     return powers * (1 / powers.sum(axis, True))
 
 
 @_listed
 def log_softmax(x: Symbol, axis: int | Sequence[int] = -1) -> Symbol:
-    """log(softmax(x)), without overflow."""
+    """The logarithm of the softmax of `x` along an `axis`, without overflow.
+
+    Example:
+        log_chances = log_softmax(p.linear("scores", h))
+    """
     shifted = _less_largest(x, axis)
     return shifted - log(exp(shifted).sum(axis, True))
 
 
 @_listed
 def logsumexp(x: Symbol, axis: int | Sequence[int] = -1, keepdims: bool = False) -> Symbol:
-    """log(sum(exp(x))) along an axis, without overflow."""
+    """The logarithm of the summed exponentials of `x` along an `axis`, which stays with `keepdims`.
+
+    Example:
+        alpha = x + logsumexp(alpha[:, None] + transitions, axis=0)
+    """
     largest = amax(x.detach(), axis, keepdims)
     return log(exp(_less_largest(x, axis)).sum(axis, keepdims)) + where(abs(largest) == math.inf, 0, largest)
 
 
 @_listed
 def cumsum(x: Symbol, axis: int = -1) -> Symbol:
-    """The running sum along an axis."""
+    """The running sum of `x` along an `axis`.
+
+    Example:
+        master_forget = cumsum(softmax(p.linear("f", x)))
+    """
     return x.moved(lambda node: build.cumsum(node, axis))
 
 
 @_listed
 def einsum(equation: str, *operands: Symbol) -> Symbol:
-    """As NumPy's. Operands are contracted from left to right."""
+    """The sums of products that an `equation` spells, as in NumPy. `operands` are contracted from left to
+    right.
+
+    Example:
+        y = einsum("hk,hkv->hv", query, memory)
+    """
     terms, arrow, result = equation.replace(" ", "").partition("->")
     nodes = [as_symbol(operand).node for operand in operands]
 

@@ -20,7 +20,14 @@ from gatewise.graph.strides import Strided
 
 
 class CellError(ValueError):
-    """A cell's equations, or the step of a scan, cannot be compiled. The message names the line."""
+    """A cell's equations, or the step of a scan, cannot be compiled. The message names the line.
+
+    Example:
+        try:
+            layer = nn.Recurrent(my_cell, 32, 64)
+        except gatewise.CellError as error:
+            print(error)
+    """
 
 
 class Kind(IntEnum):

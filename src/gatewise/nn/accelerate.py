@@ -39,12 +39,14 @@ def accelerated_subclass_instance(original: type, ours: type) -> object:
 
 
 def accelerate(model: _Model) -> _Model:
-    """model = gatewise.accelerate(model)
+    """Put each of torch's recurrent modules in `model` on our kernels, in place, and return `model`.
 
-    Put each of torch's recurrent modules in `model` on our kernels, in place, and the recurrences of
-    transformers' Mamba, Mamba-2, RWKV and Qwen3-Next. Modules and parameters stay the same objects, so
-    optimisers, hooks and tied weights keep working. A module with a `forward` of its own is left alone. The
-    "gatewise" logger tells what was swapped (INFO) and skipped (WARNING).
+    Modules and parameters stay the same objects, so optimisers, hooks and tied weights keep working. A module
+    with a `forward` of its own is left alone. The "gatewise" logger tells what was swapped (INFO) and skipped
+    (WARNING).
+
+    Example:
+        model = gatewise.accelerate(model)
     """
     if not any(
         isinstance(module, (*_OURS, Layer)) or swap.is_recurrent(module) for module in model.modules()
@@ -85,9 +87,12 @@ def _accelerate_transformers(model: torch.nn.Module) -> None:
 
 
 def to_torch(model: _Model) -> _Model:
-    """model = gatewise.to_torch(model)
+    """Turn our layers in `model` back into torch's, in place, and return `model`.
 
-    The way back, in place. If a layer needs what torch's lack, this raises and changes nothing.
+    If a layer needs what torch's lack, this raises and changes nothing.
+
+    Example:
+        torch.ao.quantization.quantize_dynamic(gatewise.to_torch(model))
     """
     changes = [
         (name or "the model", module, torch_class_of(module, name or "the model"))

@@ -128,7 +128,17 @@ _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 class RNNCell(SingleStep, torch.nn.RNNCell):
-    """h = RNNCell(32, 64)(x, h)"""
+    """One step of an Elman network: a drop-in for `torch.nn.RNNCell`.
+
+    Args:
+        input_size, hidden_size: The features of the input, and the units.
+        bias: Whether products add one.
+        nonlinearity: "tanh" or "relu".
+        device, dtype: Those of the weights.
+
+    Example:
+        h = nn.RNNCell(32, 64)(x, h)
+    """
 
     torch_class, _follows_autocast = torch.nn.RNNCell, True
 
@@ -140,12 +150,30 @@ class RNNCell(SingleStep, torch.nn.RNNCell):
 
 
 class LSTMCell(SingleStep, torch.nn.LSTMCell):
-    """h, c = LSTMCell(32, 64)(x, (h, c))"""
+    """One step of an LSTM: a drop-in for `torch.nn.LSTMCell`.
+
+    Args:
+        input_size, hidden_size: The features of the input, and the units.
+        bias: Whether products add one.
+        device, dtype: Those of the weights.
+
+    Example:
+        h, c = nn.LSTMCell(32, 64)(x, (h, c))
+    """
 
     torch_class, cell = torch.nn.LSTMCell, cells.lstm
 
 
 class GRUCell(SingleStep, torch.nn.GRUCell):
-    """h = GRUCell(32, 64)(x, h)"""
+    """One step of a GRU: a drop-in for `torch.nn.GRUCell`.
+
+    Args:
+        input_size, hidden_size: The features of the input, and the units.
+        bias: Whether products add one.
+        device, dtype: Those of the weights.
+
+    Example:
+        h = nn.GRUCell(32, 64)(x, h)
+    """
 
     torch_class, cell = torch.nn.GRUCell, cells.gru

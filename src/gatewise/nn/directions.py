@@ -11,11 +11,20 @@ from gatewise.nn.layer import Layer
 
 
 class Directions(torch.nn.Module):
-    """output, state = layer(x, hx, lengths=lengths)
+    """An imported ONNX node that no single layer expresses. It takes padded batches.
 
-    An ONNX node that no single layer expresses: it runs only in reverse, its directions have different
-    activations, or the file gives it lengths or an `initial` state, (states, directions, batch, hidden).
-    Those are the defaults of `lengths` and `hx`. It takes padded batches.
+    The node runs only in reverse, its directions have different activations, or the file gives it lengths or
+    a state.
+
+    Args:
+        layers: A one-way layer for each direction.
+        reverse: For each, whether it reads rows from their end.
+        initial: The default of `hx`: (states, directions, batch, hidden), or None.
+        lengths: The default of `lengths=`, or None.
+
+    Example:
+        (layer,) = gatewise.from_onnx("reversed.onnx")
+        output, state = layer(x, lengths=lengths)
     """
 
     initial: Tensor | None

@@ -56,11 +56,18 @@ def gradient_flow(
     reset_state: Any = None,
     **inputs: Any,
 ) -> GradientFlow:
-    """flow = gatewise.gradient_flow(layer, x); flow.input[t], flow.states[0]["c"][t]
+    """How much of the last output's gradient reaches the input at each step, and the states after it.
 
-    The norm of the gradient of each row's last output, summed over its units, with respect to the input at
-    each step and to the states after it. The last output of a reverse direction is that of its first step.
-    `layer` is ours or torch's. It runs as a float64 copy in evaluation mode, and is not changed.
+    The result has the norms of the gradient of each row's last output, summed over its units. The last output
+    of a reverse direction is that of its first step.
+
+    Args:
+        layer: Ours or torch's. It runs as a float64 copy in evaluation mode, and is not changed.
+        x, hx, lengths, resets, reset_state, inputs: As in a call of the layer.
+
+    Example:
+        flow = gatewise.gradient_flow(layer, x)
+        print(flow.input[0], flow.states[0]["c"][0])
     """
     # Pruning leaves computed weights on the module, which deepcopy refuses.
     attributes = [value for module in layer.modules() for value in vars(module).values()]

@@ -136,7 +136,7 @@ class Layer(torch.nn.Module):
         reset_state: Any = None,
         **inputs: Any,
     ) -> tuple[Any, Any]:
-        """output, state = layer(x, lengths=lengths)
+        """Run the layer over a batch of sequences: `output, state = layer(x, lengths=lengths)`.
 
         With T steps, B rows, L layers and D directions:
 
@@ -219,10 +219,13 @@ class Layer(torch.nn.Module):
         reset_state: Any = None,
         **inputs: Any,
     ) -> list[dict[str, Any]]:
-        """forget_gates = layer.trace(x)[0]["f"]
+        """The cell's gates and states at every step, each laid out like the output and differentiable.
 
-        The cell's gates and states at every step, each laid out like the output and differentiable:
-        one dict for each layer and direction, in the final state's order. Takes what `forward` takes.
+        It takes what `forward` takes, and returns a dict for each layer and direction, in the final state's
+        order.
+
+        Example:
+            forget_gates = layer.trace(x)[0]["f"]
         """
         refresh_weights(self)
         return self.as_stack().trace(Call(input, hx, lengths, resets, reset_state, inputs))

@@ -12,11 +12,23 @@ from gatewise.nn.recurrent import check_sizes
 
 
 class Mamba(Layer):
-    """output, state = Mamba(64)(x)
+    """The Mamba block: projection, causal convolution, selective recurrence, gate and output projection.
 
-    Projection, causal convolution, selective recurrence, gate and output projection (Gu and Dao, 2023).
-    `x` and `output` are (B, T, d_model). It is called like `Recurrent`, with `lengths=`, `resets=` and a
-    state to go on from: (1, B, expand * d_model, d_state) and the convolution's last inputs.
+    It follows Gu and Dao (2023), and is called like `Recurrent`, with `lengths=`, `resets=` and a state to go
+    on from: (1, batch, expand * d_model, d_state) and the convolution's last inputs.
+
+    Args:
+        d_model: The features of the input and of the output.
+        d_state: The states of each channel.
+        d_conv: The taps of the convolution.
+        expand: The channels for each feature.
+        dt_rank: The rank of the time step's projection; by default a 16th of `d_model`.
+        bias: Whether the two outer projections add one.
+        batch_first: Whether sequences are (batch, time, features).
+        device, dtype: Those of the weights.
+
+    Example:
+        output, state = nn.Mamba(64)(torch.randn(4, 100, 64))
     """
 
     num_layers, dropout, bidirectional, proj_size = 1, 0.0, False, 0

@@ -30,16 +30,28 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
 
 
 class Recurrent(Layer):
-    """output, (h, c) = Recurrent("cifg", 32, 64, proj_size=16, zoneout=0.1)(x)
+    """A layer of any cell, which is built and called like `torch.nn.LSTM`, and names its parameters likewise.
 
-    `cell` is a built-in cell's name or a function under `@gatewise.cell`. The arguments up to `dtype` are
-    those of `torch.nn.LSTM`, and parameters are named as there. By keyword it takes the cell's options and:
+    Args:
+        cell: A built-in cell's name, or a function under `@gatewise.cell`.
+        input_size, hidden_size: The features of a step of the input, and the units.
+        num_layers: How many layers are stacked.
+        bias: Whether products add one.
+        batch_first: Whether sequences are (batch, time, features), and not (time, batch, features).
+        dropout: The rate between the layers.
+        bidirectional: Whether a second set of weights reads each row from its end.
+        proj_size: The size that the output is projected to, or 0.
+        device, dtype: Those of the weights.
+        options: The cell's own options, and those below.
 
     - `recurrent_dropout`, `input_dropout`: one mask a sequence on the state or input, as it enters a product;
     - `weight_dropout`: one mask a call on the matrices that multiply the state;
     - `zoneout`: the chance that a unit keeps its old state at a step;
     - `forget_bias`, `chrono` (the longest lag to expect), `orthogonal`: initial values;
     - `backend="reference"`: run the equations with torch's operations; `"triton"`: as kernels on a GPU.
+
+    Example:
+        output, (h, c) = nn.Recurrent("cifg", 32, 64, proj_size=16, zoneout=0.1)(x)
     """
 
     def __init__(

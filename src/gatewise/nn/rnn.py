@@ -85,27 +85,63 @@ class Stock(Layer, torch.nn.RNNBase):
 
 
 class RNN(Stock, torch.nn.RNN):
-    """output, h = RNN(32, 64, nonlinearity="relu")(x)
+    """A drop-in for torch's Elman layer, on fused kernels. By keyword it also takes the options of
+    `Recurrent`.
 
-    Takes the arguments of `torch.nn.RNN`, and by keyword the options of `Recurrent`.
+    Args:
+        input_size, hidden_size: The features of a step of the input, and the units.
+        num_layers: How many layers are stacked.
+        bias: Whether products add one.
+        batch_first: Whether sequences are (batch, time, features), and not (time, batch, features).
+        dropout: The rate between the layers.
+        bidirectional: Whether a second set of weights reads each row from its end.
+        nonlinearity: "tanh" or "relu".
+        device, dtype: Those of the weights.
+
+    Example:
+        output, h = nn.RNN(32, 64, nonlinearity="relu")(x)
     """
 
     torch_class = torch.nn.RNN
 
 
 class LSTM(Stock, torch.nn.LSTM):
-    """output, (h, c) = LSTM(32, 64, num_layers=2, recurrent_dropout=0.25)(x, lengths=lengths)
+    """A drop-in for torch's long short-term memory layer, on fused kernels. By keyword it also takes the
+    options of `Recurrent`.
 
-    Takes the arguments of `torch.nn.LSTM`, and by keyword the options of `Recurrent`.
+    Args:
+        input_size, hidden_size: The features of a step of the input, and the units.
+        num_layers: How many layers are stacked.
+        bias: Whether products add one.
+        batch_first: Whether sequences are (batch, time, features), and not (time, batch, features).
+        dropout: The rate between the layers.
+        bidirectional: Whether a second set of weights reads each row from its end.
+        proj_size: The size that the output is projected to, or 0.
+        device, dtype: Those of the weights.
+
+    Example:
+        layer = nn.LSTM(32, 64, num_layers=2, recurrent_dropout=0.25)
+        output, (h, c) = layer(x, lengths=lengths)
     """
 
     torch_class = torch.nn.LSTM
 
 
 class GRU(Stock, torch.nn.GRU):
-    """output, h = GRU(32, 64, bidirectional=True)(x, resets=starts)
+    """A drop-in for torch's layer of gated recurrent units, on fused kernels. By keyword it also takes the
+    options of `Recurrent`.
 
-    Takes the arguments of `torch.nn.GRU`, and by keyword the options of `Recurrent`.
+    Args:
+        input_size, hidden_size: The features of a step of the input, and the units.
+        num_layers: How many layers are stacked.
+        bias: Whether products add one.
+        batch_first: Whether sequences are (batch, time, features), and not (time, batch, features).
+        dropout: The rate between the layers.
+        bidirectional: Whether a second set of weights reads each row from its end.
+        device, dtype: Those of the weights.
+
+    Example:
+        output, h = nn.GRU(32, 64, bidirectional=True)(x, resets=starts)
     """
 
     torch_class, _follows_autocast = torch.nn.GRU, False

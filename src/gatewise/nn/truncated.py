@@ -36,14 +36,21 @@ def truncated(
     reset_state: Any = None,
     **per_step: Any,
 ) -> Iterator[tuple[slice, Tensor, Any]]:
-    """Run `layer` over `x` in windows of steps, carrying the state across but not its gradient.
+    """Truncated backpropagation through time: run in windows, carrying the state across but not its gradient.
 
+    It yields each window's slice of the time axis, its output and its final state. A window runs only when it
+    is asked for, so it sees the optimiser's last update.
+
+    Args:
+        layer: A layer, or any module that has `batch_first` and is called like one.
+        x: The whole padded batch.
+        window: The steps in a window.
+        hx: The state before the first.
+        lengths, reset_state, per_step: As in a call of the layer, such as `resets=`. They are cut with `x`.
+
+    Example:
         for steps, output, state in gatewise.truncated(layer, x, 35):
             loss(output, targets[steps]).backward()
-
-    `steps` is the window's slice of the time axis. A window runs only when it is asked for, so it sees the
-    optimiser's last update. `lengths` and whatever has a value for each step (`resets=`, `elapsed=`) are cut.
-    `layer` may be any module that has `batch_first` and is called like a layer.
     """
     if window < 1:
         raise ValueError(f"window must be at least 1, not {window}")

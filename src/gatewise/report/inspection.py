@@ -21,16 +21,20 @@ def inspect(
     steps: slice | None = None,
     **options: Any,
 ) -> Page:
-    """gatewise.inspect(layer, x, lengths=lengths, tokens=words).save("report.html")
-
-    `model` is a recurrent layer (ours or torch's) or a module that holds some, and the arguments are those of
-    a call to it. Or it is a trained task or its file, and they are those of its `evaluate`.
-
-    - `tokens` names a module's steps: a list for each row, or one list for a single sequence.
-    - `examples` are the rows whose gates are shown, counted from 0.
-    - `steps` narrows their heat maps to a slice, to see a long input step by step.
+    """Make a report on a network and some data: findings, each gate at each step, gradients and memory.
 
     As the last line of a notebook's cell, the page shows inline.
+
+    Args:
+        model: A recurrent layer, ours or torch's; a module that calls such layers or `scan`; or a trained
+            task or its file.
+        data, arguments, options: Those of a call of the module, or of the task's `evaluate`.
+        tokens: Names for a module's steps: a list for each row, or one list for a single sequence.
+        examples: The rows whose gates are shown, counted from 0.
+        steps: A slice that narrows their maps, to see a long input step by step.
+
+    Example:
+        gatewise.inspect(layer, x, lengths=lengths, tokens=words).save("report.html")
     """
     if isinstance(model, torch.nn.Module):
         return module_report(model, (data, *arguments), options, tokens, examples, steps)

@@ -30,15 +30,20 @@ def numbers(values: Any, digits: int = 4) -> Any:
 
 @dataclass(frozen=True)
 class Page:
-    """page.save("page.html"), or leave it as the last line of a notebook's cell.
+    """What `inspect` and `lab` return: one HTML file that opens offline. A notebook shows it inline.
 
-    `data` is all that the page shows.
+    `data` is all that it shows, under its `title`, and `assets` name the styles and scripts that draw it.
+    `inputs` are the files that it was made from, which `save` does not replace.
+
+    Example:
+        page = gatewise.inspect(layer, x)
+        page.save("report.html")
+        print(page.data["findings"])
     """
 
     title: str
     data: dict[str, Any] = field(repr=False)
     assets: Sequence[str] = field(repr=False)
-    #: The files that it was made from, which it must not replace.
     inputs: Sequence[Path] = field(default=(), repr=False)
 
     @property
@@ -69,6 +74,7 @@ class Page:
 """
 
     def save(self, path: StrPath) -> None:
+        """Write the page to `path`."""
         check_output(path, self.inputs)
         write_atomically(path, self.html.encode())
 

@@ -184,8 +184,12 @@ def per_channel(values: Node, spatial_rank: int) -> Node:
 
 
 def convolve(x: Symbol, weight: Symbol) -> Symbol:
-    """A convolution of (channels, *axes) by (outputs, channels, *taps), padded with zeros to keep its
-    size."""
+    """A convolution of `x`, (channels, *axes), by `weight`, (outputs, channels, *taps), padded with zeros to
+    keep its size.
+
+    Example:
+        h = tanh(x + convolve(h, p.parameter("kernel", (4, 4, 3, 3))))
+    """
     kernel = as_symbol(weight).node
     ones, padding = [1] * (kernel.rank - 2), [((taps - 1) // 2, taps // 2) for taps in kernel.shape[2:]]
     return Symbol(convolution(as_symbol(x).node, kernel, padding, ones, ones))

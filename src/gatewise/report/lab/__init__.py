@@ -13,9 +13,12 @@ from gatewise.report.page import Page, asset
 @torch.inference_mode(False)
 @torch.enable_grad()
 def lab(language: str = "en") -> Page:
-    """gatewise.lab().save("lab.html")
+    """Make a page on which a student watches gradients and gates at work.
 
-    The page holds both languages, and opens in this one: "en" or "ar".
+    It holds English and Arabic, and opens in this `language`: "en" or "ar".
+
+    Example:
+        gatewise.lab("ar").save("lab.html")
     """
     if language not in GRAMMARS:
         raise InputError(f"the lab's languages are {' and '.join(GRAMMARS)}, not {language!r}")
