@@ -1,8 +1,8 @@
 """The published networks that the benchmarks stream: their wiring, their frames, and other runtimes."""
 
 import os
+import sys
 import wave
-from contextlib import suppress
 from typing import NamedTuple
 
 # Both send usage reports unless they are told not to before they load.
@@ -89,7 +89,7 @@ def networks(folder):
     caches = {"conv_cache": (2, 1, 16, 16, 33), "tra_cache": (2, 3, 1, 1, 16), "inter_cache": (2, 1, 33, 16)}
     sizes = {"vad": (1, 24), "noise": (1, 48), "denoise": (1, 96)}
     magnitudes = np.abs(spectra(512, 128))[:, None]
-    tokens = np.random.default_rng(0).integers(0, 5, (FRAMES, 1, 1), np.int32)
+    tokens = np.resize(np.int32([3, 1, 0, 4, 2, 0, 0, 1]), (FRAMES, 1, 1))
     listed = [
         Network(
             folder / "silero_vad.onnx",
@@ -217,8 +217,11 @@ def peers(network, feeds, threads=1):
     runtimes = {"ONNX Runtime": with_onnxruntime, "OpenVINO": with_openvino, "tract": with_tract}
     found = {}
     for name, make in runtimes.items() if network.is_onnx else [("TorchScript", with_torch)]:
-        with suppress(Exception):
+        try:
             make(network, feeds, threads)({} if network.is_onnx else network.frame(0))
+        except Exception as error:  # each runtime has its own kinds
+            print(f"{network.path.name}: {name} cannot run it: {' '.join(str(error).split())[:150]}", file=sys.stderr)
+        else:
             found[name] = make(network, feeds, threads)
     return found
 
