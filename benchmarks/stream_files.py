@@ -220,7 +220,10 @@ def peers(network, feeds, threads=1):
         try:
             make(network, feeds, threads)({} if network.is_onnx else network.frame(0))
         except Exception as error:  # each runtime has its own kinds
-            print(f"{network.path.name}: {name} cannot run it: {' '.join(str(error).split())[:150]}", file=sys.stderr)
+            print(
+                f"{network.path.name}: {name} cannot run it: {' '.join(str(error).split())[:150]}",
+                file=sys.stderr,
+            )
         else:
             found[name] = make(network, feeds, threads)
     return found

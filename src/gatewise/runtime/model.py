@@ -46,6 +46,11 @@ class Port(NamedTuple):
     def size(self) -> int:
         return prod(self.shape)
 
+    @property
+    def time_stride(self) -> int:
+        """The elements from one frame to the next in a sequence along `time_axis`; 0 without one."""
+        return 0 if self.time_axis is None else prod(self.shape[self.time_axis :])
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model:
@@ -180,7 +185,8 @@ class Model:
             raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
         lowered = lower(self.step)
         specs = [
-            InputSpec(bounds, port.default) for bounds, port in zip(self.bounds, self.inputs, strict=True)
+            InputSpec(bounds, port.default, port.time_stride)
+            for bounds, port in zip(self.bounds, self.inputs, strict=True)
         ]
         program = StreamProgram(lowered.step, config, Storage(precision), specs)
         values = dict(zip(lowered.step.parameters, self.values(lowered.expressions), strict=True))

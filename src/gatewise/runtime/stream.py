@@ -150,16 +150,16 @@ class ModelStream:
         self, first: ArrayLike, is_block: bool, out: Any, rows: ArrayLike | None, named: Mapping[str, Any]
     ) -> Any:
         chosen = None if rows is None else self._chosen(rows)
-        call = self._arguments.read(first, named, is_block, self._batch if chosen is None else len(chosen))
-        outputs = self._arguments.room(call, out)
-        if self._model.backward and outputs[0].size:
-            outputs = self._whole_sequence.run(call.inputs)
-        elif (
-            outputs[0].size
-            and self._runner.kernel(len(outputs[0])).run(chosen, *call.inputs, *outputs) is None
-        ):
-            raise self._arguments.out_of_bounds(call)
-        return self._arguments.results(call, outputs, out)
+        arguments = self._arguments
+        call, inputs = arguments.read(first, named, is_block, self._batch if chosen is None else len(chosen))
+        outputs = arguments.room(call, inputs, out)
+        if not outputs[0].size:
+            return arguments.results(call, outputs, out)
+        if self._model.backward:
+            outputs = self._whole_sequence.run(arguments.by_step(call, inputs))
+        elif self._runner.kernel(call.steps).run(call.sizes, chosen, *inputs, *outputs) is None:
+            raise arguments.out_of_bounds(inputs)
+        return arguments.results(call, outputs, out)
 
     @cached_property
     def _whole_sequence(self) -> WholeSequence:

@@ -99,12 +99,16 @@ class _Kernel:
                 self.rows = 1 if block == 1 else (high - self.top).at_most(block)
                 self._block(1 if block == 1 else (self.steps - self.time).at_most(span))
 
+    def _step_and_row(self, index: Index) -> tuple[Value, Value]:
+        if self.memory.block == 1:
+            return self.time, self.top
+        at = self.code.integer(index)
+        return self.time + at // self.rows, self.top + at % self.rows
+
     def position(self, index: Index) -> Value:
         """Where a row-step of the block lies in the caller's arrays."""
-        if self.memory.block == 1:
-            return self.time * self.all_rows + self.top
-        at = self.code.integer(index)
-        return (self.time + at // self.rows) * self.all_rows + self.top + at % self.rows
+        time, row = self._step_and_row(index)
+        return time * self.all_rows + row
 
     def _block(self, steps: Index) -> None:
         count, is_one = self.rows * steps, self.memory.block == 1
@@ -135,18 +139,26 @@ class _Kernel:
 
     def _read_inputs(self, index: Index) -> None:
         """Copies, so that a caller may let an output take an input's place."""
-        code, position = self.code, self.position(index)
+        code = self.code
         for at, (node, spec) in enumerate(zip(self.step.inputs, self.program.inputs, strict=True)):
             given, to = self.words.address(Word.END + at), self.region(node, index).start
-            start = position * (self.device.input_strides[at] if self.device else node.size)
+            size = node.size if self.device else spec.time_stride or node.size
+            pieces, start, stride = node.size // size, self.position(index) * node.size, size
+            if self.device:
+                start = self.position(index) * self.device.input_strides[at]
+            elif spec.time_stride:
+                (time, row), is_along = self._step_and_row(index), self.words.word(Word.ALONG_TIME) > 0
+                start = is_along.select((row * pieces * self.steps + time) * size, start)
+                stride = is_along.select(self.steps * size, size)
             for missing in code.either(given.is_null()) if spec.default is not None else [False]:
-                if missing or spec.bounds is None:
-                    code.move(node.size, to, spec.default or 0 if missing else given + start)
-                    continue
-                with calls.repeated(code, node.size) as element:
-                    (to + element).store(
-                        _integer(given, start + element, self.device).converted("sitofp", code.real)
-                    )
+                with calls.repeated(code, pieces) as piece:
+                    source, own = start + piece * stride, to + piece * size
+                    if missing or spec.bounds is None:
+                        code.move(size, own, spec.default or 0 if missing else given + source)
+                        continue
+                    with calls.repeated(code, size) as element:
+                        number = _integer(given, source + element, self.device)
+                        (own + element).store(number.converted("sitofp", code.real))
 
     def callers_state(self, row: Index, index: int) -> Pointer:
         found, chosen = self.code.variable(self.top + row), self.words.address(Word.CHOSEN)

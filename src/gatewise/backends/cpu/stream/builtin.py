@@ -25,7 +25,7 @@ from gatewise.backends.cpu.stream.array_layout import (
     Expected,
     Field,
 )
-from gatewise.backends.cpu.stream.program import Word
+from gatewise.backends.cpu.stream.program import CALL_SIZES, Word
 from gatewise.backends.cpu.target import KernelConfig
 
 
@@ -141,20 +141,20 @@ def _emit_step(builtin: _Builtin) -> None:
 
 
 def _emit_run(builtin: _Builtin) -> None:
-    """`run(chosen, *inputs, *outputs)` checks nothing. It gives the last output, or None for a bad integer.
+    """`run(sizes, chosen, *inputs, *outputs)` checks nothing. It gives `sizes`, or None for a bad integer.
 
-    That output is (steps, rows, size).
+    `sizes` has the words of `CALL_SIZES`.
     """
-    code, last = builtin.code, builtin.arguments.address(builtin.count - 1)
-    with code.loop(0, builtin.count) as index:
-        to = builtin.words.words(index.equals(0).select(int(Word.CHOSEN), index + (Word.END - 1)))
+    code, sizes = builtin.code, builtin.arguments.address(0)
+    with code.loop(1, builtin.count) as index:
+        to = builtin.words.words(index.equals(1).select(int(Word.CHOSEN), index + (Word.END - 2)))
         for is_none in code.either(builtin.is_none(index)):
             to.store(code.integer(0) if is_none else builtin.arguments.address(index).word(Field.DATA))
-    for axis, word in enumerate((Word.STEPS, Word.ROWS)):
-        builtin.words.words(word).store(last.address(Field.SHAPE).word(axis))
+    for at, word in enumerate(CALL_SIZES):
+        builtin.words.words(word).store(sizes.address(Field.DATA).word(at))
     builtin.require(builtin.advance())
-    code.call("Py_IncRef", VOID, last)
-    code.finish(last)
+    code.call("Py_IncRef", VOID, sizes)
+    code.finish(sizes)
 
 
 def emit_builtins(module: ir.Module, config: KernelConfig) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from gatewise.backends.cpu.runtime import jit, library, threads
 from gatewise.backends.cpu.runtime.cache import cached
 from gatewise.backends.cpu.stream import arrays
-from gatewise.backends.cpu.stream.program import StreamMemory, StreamProgram, Word
+from gatewise.backends.cpu.stream.program import CALL_SIZES, StreamMemory, StreamProgram, Word
 from gatewise.backends.cpu.stream.weights import aligned_zeros
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Kernel:
         code, floats = _library(program, block)
         scratch = aligned_zeros(program.config.line + members * floats)
         self._memory, self._advance = (code, runner.weights, scratch, runner.state), _Advance(code["advance"])
-        words = [*(array.ctypes.data for array in self._memory[1:]), rows, 1, 0, members, together, 0]
+        words = [*(array.ctypes.data for array in self._memory[1:]), rows, 1, 0, members, together, 0, 0]
         sizes = [node.size for node in (*program.step.inputs, *program.step.outputs)]
         self.words, functions = arrays.bind(
             code["advance"], words, *runner.signature, 8 * rows * max(sizes) * (rows > 1)
@@ -67,11 +67,11 @@ class Kernel:
     def _use_pool(self, pool: int) -> None:
         self.words[Word.POOL] = pool
 
-    def _run_through_ctypes(self, chosen: np.ndarray | None, *given: Any) -> np.ndarray | None:
-        addresses = [0 if array is None else array.ctypes.data for array in (chosen, *given)]
-        words = np.array([*self.words.tolist(), *addresses[1:]], np.uint64)
-        words[[Word.CHOSEN, Word.STEPS, Word.ROWS]] = addresses[0], *given[-1].shape[:2]
-        return None if self._advance(words.ctypes.data) else given[-1]
+    def _run_through_ctypes(self, sizes: np.ndarray, *given: Any) -> np.ndarray | None:
+        chosen, *addresses = (0 if array is None else array.ctypes.data for array in given)
+        words = np.array([*self.words.tolist(), *addresses], np.uint64)
+        words[[Word.CHOSEN, *CALL_SIZES]] = chosen, *sizes.tolist()
+        return None if self._advance(words.ctypes.data) else sizes
 
 
 class Runner:

@@ -6,7 +6,8 @@
 | state | (rows, `state_size`), each row its states side by side | no |
 | scratch | inputs, states and stored nodes for a block of row-steps; means nothing between calls | no |
 
-Inputs and outputs are (steps, rows, size) and contiguous. A null input stands for its default.
+Inputs and outputs are contiguous, and unless `ALONG_TIME` (steps, rows, size).
+A null input stands for its default.
 """
 
 from collections.abc import Sequence
@@ -37,7 +38,11 @@ class Word(IntEnum):
     MEMBERS = auto()
     TOGETHER = auto()  # whether the members share each step, or each has rows of its own
     POOL = auto()  # `parallel_for`, or null to run all members on this thread
+    ALONG_TIME = auto()  # whether inputs with a `time_stride` are (rows, ..., steps, time stride)
     END = auto()
+
+
+CALL_SIZES = Word.STEPS, Word.ROWS, Word.ALONG_TIME
 
 
 class InputSpec(NamedTuple):
@@ -45,6 +50,7 @@ class InputSpec(NamedTuple):
 
     bounds: tuple[int, int] | None
     default: float | None
+    time_stride: int = 0
 
 
 class StreamProgram:
