@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import product, starmap
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from onnx import helper
 from onnxruntime.quantization import quantize_dynamic
 
 import gatewise
-from benchmarks.speed.timing import SETTLE_SECONDS, check, table
+from benchmarks.speed.timing import SETTLE_SECONDS, check, race, table
 
 SIZES = (16, 32, 64, 128, 256)
 ROUNDS, CALLS = 5, 2000
@@ -115,38 +116,49 @@ def _percentiles(contenders, calls=CALLS):
     }
 
 
-def _step_rows(folder, sizes, batch):
-    for kind, size in product(("LSTM", "GRU"), sizes):
+def _own_settings(layer, x, precision):
+    for threads in sorted({1, os.cpu_count()}):
+        yield partial(gatewise.Stream(layer, len(x), precision=precision, threads=threads).step, x)
+
+
+def _checked(layer, x, contenders, tolerance):
+    expected = layer(torch.from_numpy(np.stack([x] * 3)))[0]
+    contenders = {name: list(settings) for name, settings in contenders.items()}
+    for name, settings in contenders.items():
+        for run in settings:
+            check(name, [run().copy() for _ in expected], expected, tolerance)
+    return contenders
+
+
+def _step_rows(folder, shapes):
+    for kind, (batch, size) in product(("LSTM", "GRU"), shapes):
         layer, x = getattr(torch.nn, kind)(size, size), _floats(batch, size)
-        exact, rounded = (gatewise.Stream(layer, batch, precision=name) for name in ("float32", "int8"))
-        model = _bare_node(layer, folder, batch)
-        contenders = {
-            "peer": list(_peer_settings(model, x)),
-            "float32": [lambda stream=exact, x=x: stream.step(x)],
-            "int8": [lambda stream=rounded, x=x: stream.step(x)],
-        }
-        # It has no GRU in int8.
-        if kind == "LSTM":
-            contenders["peer int8"] = list(_peer_settings(_quantised(model, folder), x))
-        expected = layer(torch.from_numpy(np.stack([x] * 3)))[0]
-        for name, settings in contenders.items():
-            for run in settings:
-                check(name, [run().copy() for _ in expected], expected, 5e-2 if "int8" in name else 1e-5)
-        times = _percentiles(contenders, max(100, CALLS // batch))
-        row = [kind, size, "{:.1f} / {:.1f}".format(*times["peer"])]
-        for name in ("float32", "int8"):
-            row += "{:.2f} / {:.2f}".format(*times[name]), f"{times['peer'][0] / times[name][0]:.1f}"
-        yield *row, f"{times['peer int8'][0] / times['int8'][0]:.1f}" if kind == "LSTM" else ""
+        peer = _peer_settings(_bare_node(layer, folder, batch), x)
+        contenders = _checked(layer, x, {"peer": peer, "ours": _own_settings(layer, x, "float32")}, 1e-5)
+        times = _percentiles(contenders, max(100, CALLS * 16 // (batch * size)))
+        both = "{:.1f} / {:.1f}".format(*times["peer"]), "{:.2f} / {:.2f}".format(*times["ours"])
+        yield kind, batch, size, *both, f"{times['peer'][0] / times['ours'][0]:.1f}"
 
 
-def steps(folder, sizes=SIZES, batch=1):
-    times = ["ONNX Runtime, p50 / p99 µs", "float32", "Ratio", "int8", "Ratio", "Ratio to its int8"]
-    table([f"Cell, batch {batch}", "H", *times], _step_rows(folder, sizes, batch))
+def steps(folder):
+    shapes = [*((1, size) for size in SIZES), *product((3, 32), (40, 200))]
+    table(["Cell", "Batch", "H", "ONNX Runtime, p50 / p99 µs", "Stream", "Ratio"], _step_rows(folder, shapes))
 
 
-def batches(folder):
-    for batch in (3, 32):
-        steps(folder, (40, 200), batch)
+def int8(folder):
+    """ONNX Runtime has no GRU in int8."""
+
+    def cell(layer, batch):
+        x = _floats(batch, layer.hidden_size)
+        peer = _peer_settings(_quantised(_bare_node(layer, folder, batch), folder), x)
+        # Its 8-bit sums saturate on a processor without VNNI.
+        contenders = _checked(layer, x, {"peer": peer}, 0.5)
+        times = race(contenders | _checked(layer, x, {"ours": _own_settings(layer, x, "int8")}, 5e-2))
+        return f"{times['ours'] * 1e6:.1f} µs, {times['peer'] / times['ours']:.1f}x"
+
+    layers, batches = (torch.nn.LSTM(size, size) for size in (128, 256, 512, 1024)), (1, 8, 32)
+    rows = ([layer.hidden_size, *(cell(layer, batch) for batch in batches)] for layer in layers)
+    table(["LSTM in int8, H", *(f"Batch {batch}" for batch in batches)], rows)
 
 
 def calls(folder):
@@ -211,7 +223,7 @@ def drift(folder):
     table(["Cell", "Stream - layer", "Layer in float64 - layer"], starmap(_long_run, layers.items()))
 
 
-PARTS = {part.__name__: part for part in (steps, batches, calls, start, drift)}
+PARTS = {part.__name__: part for part in (steps, int8, calls, start, drift)}
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)

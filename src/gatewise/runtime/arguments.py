@@ -22,6 +22,8 @@ def dense(array: np.ndarray, kind: DTypeLike) -> np.ndarray:
 
 def floats(value: ArrayLike, name: str) -> np.ndarray:
     array = np.asarray(value)
+    if array.dtype is _FLOAT32 and array.flags.carray:
+        return array
     if array.dtype.kind not in "fiub":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
     return dense(array, _FLOAT32)
@@ -42,6 +44,8 @@ class Call(NamedTuple):
     outputs: list[Shape]
     # Whether the kernel writes the outputs just as the caller gets them.
     is_direct: bool
+    # Whether, besides, there is one output and it is not empty.
+    is_simple: bool
     sizes: np.ndarray
 
 
@@ -85,8 +89,9 @@ class Arguments:
         inputs, outputs = (list(map(outside, side)) for side in ports)
         is_direct = not (self.model.backward or (along_time and steps > 1))
         is_direct = is_direct and all(port.dtype == "float32" for port in self.model.outputs)
+        is_simple = is_direct and len(outputs) == 1 and steps * rows > 0
         sizes = np.array([steps, rows, along_time], np.int64)
-        return Call(steps, rows, is_block, along_time, inputs, outputs, is_direct, sizes)
+        return Call(steps, rows, is_block, along_time, inputs, outputs, is_direct, is_simple, sizes)
 
     def read(
         self, first: ArrayLike, named: Mapping[str, Any], is_block: bool, rows: int

@@ -106,7 +106,8 @@ class ModelStream:
                 result = self._quick_with_all(out, frame, *map(inputs.get, self._names))
                 if result is not None:
                     return result
-        self._model.require_causal("step")
+        if self._model.backward:
+            self._model.require_causal("step")
         return self._advance(frame, False, out, rows, inputs)
 
     def run(self, frames: ArrayLike, /, out: Any = None, rows: ArrayLike | None = None, **inputs: Any) -> Any:
@@ -152,6 +153,10 @@ class ModelStream:
         chosen = None if rows is None else self._chosen(rows)
         arguments = self._arguments
         call, inputs = arguments.read(first, named, is_block, self._batch if chosen is None else len(chosen))
+        if call.is_simple and out is None:
+            output = np.empty(call.outputs[0], np.float32)
+            if self._runner.kernel(call.steps).run(call.sizes, chosen, *inputs, output) is not None:
+                return output
         outputs = arguments.room(call, inputs, out)
         if not outputs[0].size:
             return arguments.results(call, outputs, out)

@@ -127,9 +127,17 @@ class _Lowering:
         """`node`, read from memory in which its axes have this order."""
         moved = self._permuted(node, order)
         if moved.op is Op.VIEW and not moved.strided.is_reshape_of(moved.base.size):
-            moved = views.copy(moved)
+            moved = self._joined_in_order(moved) or views.copy(moved)
         self.closed.add(moved.base)
         return views.unpermute(moved, order)
+
+    def _joined_in_order(self, node: Node) -> Node | None:
+        """A concatenation with permuted axes, joined straight in that order."""
+        joined, order = node.base, node.strided.memory_order()
+        if joined.op is not Op.CONCAT or node.strided.permuted(order) != Strided.dense(joined.shape):
+            return None
+        parts = [views.unpermute(part, order) for part in joined.args]
+        return make(Op.CONCAT, tuple(parts), node.shape, (order[joined.axes[0]],))
 
     def _close(self, node: Node, *, is_root: bool = False) -> Node:
         base = node.base

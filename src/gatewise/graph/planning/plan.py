@@ -138,7 +138,9 @@ def plan_stream(step: Step, block: Literal["one", "many"]) -> Plan:
     writes = _Legaliser({}, routines=False).writes(targets)
     if block == "one":
         return Plan(step, _in_one_phase(writes))
-    return Plan(step, schedule(writes, _state_phases(step, state_groups(step))))
+    # Threads can share what is postponed, such as gathering a convolution's window.
+    postponed = Op.PRODUCT, Op.CONCAT, Op.COPY, Op.LOOP
+    return Plan(step, schedule(writes, _state_phases(step, state_groups(step)), postponed=postponed))
 
 
 def plan_body(body: Body) -> Schedule:

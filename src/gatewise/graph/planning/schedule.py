@@ -169,8 +169,14 @@ def _runs_in_loops(node: Node) -> bool:
 
 
 class _Scheduler:
-    def __init__(self, writes: Sequence[Write], kept: Sequence[Node], phases: Mapping[Node, int]) -> None:
-        self.writes, self.kept = writes, kept
+    def __init__(
+        self,
+        writes: Sequence[Write],
+        kept: Sequence[Node],
+        phases: Mapping[Node, int],
+        postponed: Sequence[Op],
+    ) -> None:
+        self.writes, self.kept, self.postponed = writes, kept, postponed
         self.order = walk([*(write.value for write in writes), *kept], arguments=_operands)
         self.used = {operand for node in self.order for operand in _operands(node)}
         self.phase, self.level = dict(phases), dict[Node, int]()
@@ -211,7 +217,7 @@ class _Scheduler:
         for node in self.order:
             operands = _operands(node)
             phase = max((self.phase[arg] for arg in operands), default=self.phase.get(node, Phase.BEFORE))
-            if node.op is Op.PRODUCT and is_stepwise(phase) and node not in awaited[phase]:
+            if node.op in self.postponed and is_stepwise(phase) and node not in awaited[phase]:
                 phase += Phase.AFTER - phase % Phase.AFTER
             self.phase[node] = phase
             self.level[node] = max(
@@ -320,9 +326,15 @@ class _Scheduler:
         return Schedule(stages, {node: scope(slots) for node, slots in reversed(self.touched_in.items())})
 
 
-def schedule(writes: Sequence[Write], phases: Mapping[Node, int], kept: Sequence[Node] = ()) -> Schedule:
+def schedule(
+    writes: Sequence[Write],
+    phases: Mapping[Node, int],
+    kept: Sequence[Node] = (),
+    postponed: Sequence[Op] = (Op.PRODUCT,),
+) -> Schedule:
     """Plan `writes`. The `kept` nodes are also in memory, for all row-steps, when a block ends.
 
     `phases` has the leaves that exist only step by step, and the targets that have to be written so.
+    The `postponed` operations take all row-steps at once, where no step waits for them.
     """
-    return _Scheduler(writes, kept, phases).run()
+    return _Scheduler(writes, kept, phases, postponed).run()

@@ -31,6 +31,9 @@ from gatewise.graph.ops import Op
 from gatewise.graph.planning.plan import matrix_strides
 from gatewise.graph.planning.schedule import Call, Scope, is_stepwise
 
+# A shorter sum of 8-bit weights does not repay the call of a routine.
+_SHORT_SLOTS = 24
+
 
 class Device(NamedTuple):
     """How an object file's kernel differs: it has one thread and 32-bit integers, and scratch keeps
@@ -44,13 +47,8 @@ class _Kernel:
     def __init__(
         self, code: FunctionBuilder, program: StreamProgram, memory: StreamMemory, device: Device | None
     ) -> None:
-        self.code, self.program, self.memory, self.device, self.step = (
-            code,
-            program,
-            memory,
-            device,
-            program.step,
-        )
+        self.code, self.program, self.memory, self.device = code, program, memory, device
+        self.step = program.step
         first, stop, self.words = code.arguments
         self.weights, self.state = self.words.address(Word.WEIGHTS), self.words.address(Word.STATE)
         self.all_rows, self.steps = self.words.word(Word.ROWS), self.words.word(Word.STEPS)
@@ -71,14 +69,10 @@ class _Kernel:
 
     def _opening_products(self) -> list[Call]:
         """The first products of a step, if the matrices do not stay in the L2 cache."""
-        if (
-            4 * sum(matrix.size for matrix in self.program.matrices)
-            <= self.code.config.target.l2_bytes * 3 // 4
-        ):
+        if not self.program.outgrows_cache:
             return []
         stages = [stage for own in self.memory.schedule.stages.values() for stage in own]
-        first = next((stage.products for stage in stages if stage.products), [])
-        return first
+        return next((stage.products for stage in stages if stage.products), [])
 
     def private(self, member: Index) -> Pointer:
         return self.scratch + self.memory.shared + member * self.memory.private
@@ -95,8 +89,11 @@ class _Kernel:
             low, high = everyone.share(member, self.all_rows)
             low, high = self.together.select(0, low), self.together.select(self.all_rows, high)
             span = 1 if block == 1 else (code.integer(block) // (high - low).at_least(1)).at_least(1)
-            with code.loop(low, high, block) as self.top, code.loop(0, self.steps, span) as self.time:
-                self.rows = 1 if block == 1 else (high - self.top).at_most(block)
+            # Blocks of even size, so that none passes over all the weights for a few rows.
+            blocks = ((high - low + (block - 1)) // block).at_least(1)
+            rows = 1 if block == 1 else (high - low + blocks - 1) // blocks
+            with code.loop(low, high, rows) as self.top, code.loop(0, self.steps, span) as self.time:
+                self.rows = 1 if block == 1 else (high - self.top).at_most(rows)
                 self._block(1 if block == 1 else (self.steps - self.time).at_most(span))
 
     def _step_and_row(self, index: Index) -> tuple[Value, Value]:
@@ -211,28 +208,20 @@ class _RowSteps(StageEmitter):
         return output + self.kernel.position(self.first + row) * base.size
 
     def multiply(self, call: Call) -> None:
-        code, kernel, (x, weight, *addend), product = (
-            self.code,
-            self.kernel,
-            call.node.args,
-            call.node.product,
-        )
+        code, kernel, product = self.code, self.kernel, call.node.product
+        x, weight, *addend = call.node.args
+        matrix, own = self.layout.matrix(weight, product), kernel.private(self.group.first)
         is_even = (
-            product.is_plain
-            or (
-                product.width % code.config.lanes == 0
-                and matrix_strides(x, 1, product.groups).strides[2] == 1
-            )
-            if product.rows == 1
-            else False
+            product.width % code.config.lanes == 0
+            and matrix_strides(x, product.rows, product.groups).strides[2] == 1
         )
-        if self.memory.block == 1 or not is_even:
+        is_short = matrix.config.storage is Storage.INT8 and matrix.slots <= _SHORT_SLOTS
+        if self.memory.block == 1 or product.rows > 1 or is_short or not (product.is_plain or is_even):
             if call not in kernel.alternating:
                 super().multiply(call)
             elif call is kernel.alternating[0]:
                 kernel.alternate()
             return
-        matrix, own = self.layout.matrix(weight, product), kernel.private(self.group.first)
         operands = [
             calls.Operand.of(self.rows(node.base, 0), node, product) for node in (x, call.node, *addend)
         ]
@@ -260,11 +249,8 @@ class _RowSteps(StageEmitter):
                 )
 
     def multiply_row(self, call: Call, weight: Node, locate: Locate, *, backwards: bool = False) -> None:
-        (x, _, *addend), product, own = (
-            call.node.args,
-            call.node.product,
-            self.kernel.private(self.group.first),
-        )
+        (x, _, *addend), product = call.node.args, call.node.product
+        own = self.kernel.private(self.group.first)
         matrix, strided = self.layout.matrix(weight, product), matrix_strides(x, product.rows, product.groups)
         factor = Factor(locate(x.base) + strided.offset, strided.strides, own + self.memory.scales)
         if matrix.config.storage is Storage.INT8:

@@ -98,14 +98,13 @@ class Runner:
         )
         by_columns = min(self._threads, floats // _WEIGHTS_PER_THREAD) if program.block > 1 else 1
         # With rows of its own, each member would read all the weights at every step.
-        outgrows_cache = 4 * floats > program.config.target.l2_bytes * 3 // 4
-        if by_columns > 1 and (by_columns > by_rows or outgrows_cache):
+        if by_columns > 1 and (by_columns > by_rows or program.outgrows_cache):
             return program.block, by_columns, True
         return block, by_rows, False
 
     def kernel(self, steps: int) -> Kernel:
         """For calls of so many steps. It does not depend on which rows they choose."""
-        known, key = vars(self._local), "long" if steps > 1 else "short"
+        known, key = self._local.__dict__, "long" if steps > 1 else "short"
         if key not in known:
             known[key] = Kernel(self, *self._sharing(steps > 1))
         return known[key]

@@ -26,7 +26,7 @@ from gatewise.graph.planning.plan import plan_stream
 from gatewise.graph.planning.schedule import Scope
 from gatewise.graph.step import Step
 
-_BLOCK, _BLOCK_FLOATS = 96, 1 << 19
+_BLOCK, _BLOCK_FLOATS = 96, 3 << 19
 
 
 class Word(IntEnum):
@@ -67,6 +67,11 @@ class StreamProgram:
     @property
     def key(self) -> str:
         return repr((self.step.digest, self.inputs, self.weights.storage))
+
+    @property
+    def outgrows_cache(self) -> bool:
+        """Whether the matrices do not stay in one core's L2 cache."""
+        return 4 * sum(matrix.size for matrix in self.matrices) > self.config.target.l2_bytes * 3 // 4
 
     @cached_property
     def work(self) -> int:
