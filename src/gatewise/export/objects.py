@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from gatewise.backends.cpu.runtime.jit import compile_object, lock
-from gatewise.backends.cpu.stream.device import Interface, emit_device
+from gatewise.backends.cpu.stream.device import Interface, emit_device, scratch_is_static
 from gatewise.backends.cpu.stream.program import StreamMemory
 from gatewise.backends.cpu.target import KernelConfig
 from gatewise.errors import InputError
@@ -35,13 +36,13 @@ size_t {prefix}_state_size(void);
 /* Call before the first step, and to start afresh. */
 void {prefix}_reset(void *state);
 
-/* One frame. It takes {upper}_SCRATCH_SIZE bytes of the stack. {returns}{extras_note} */
+/* One frame. It takes {upper}_SCRATCH_SIZE bytes of {place}. {returns}{extras_note} */
 int32_t {prefix}_step(void *state, {arrays});
 
 /* As many frames as `steps`, each array holding one after another. */
 int32_t {prefix}_run(void *state, {arrays}, size_t steps);
 
-/* The same with so many bytes at `scratch`, aligned as a float, in place of the stack's.
+/* The same with so many bytes at `scratch`, aligned as a float, in place of those.
    They mean nothing between calls, so all the streams of one thread can share them. */
 int32_t {prefix}_run_with_scratch(void *state, {arrays}, size_t steps, void *scratch);
 
@@ -53,12 +54,20 @@ int32_t {prefix}_run_with_scratch(void *state, {arrays}, size_t steps, void *scr
 """
 
 
+class Written(NamedTuple):
+    header: Path
+    state_bytes: int
+    scratch_bytes: int
+    # Where a step keeps its scratch, in words.
+    place: str
+
+
 def _identifier(name: str) -> str:
     """Names come from the model's file, and must not be able to end a comment."""
     return re.sub(r"[^A-Za-z0-9_]", "_", name)
 
 
-def _header(model: Model, prefix: str, scratch_bytes: int) -> str:
+def _header(model: Model, prefix: str, scratch_bytes: int, place: str) -> str:
     constants = {
         "STATE_SIZE": 4 * max(1, model.state_size),
         "SCRATCH_SIZE": scratch_bytes,
@@ -72,7 +81,7 @@ def _header(model: Model, prefix: str, scratch_bytes: int) -> str:
                 name = f"{side}{at if len(ports) > 1 else ''}"
                 constants[f"{name.upper()}_SIZE"] = port.size
                 arrays.append(f"const {types[at]} *{name}" if side == "input" else f"float *{name}")
-                note += f"\n   `{name}` is {_identifier(port.name)}, of shape {port.shape}."
+                note += f"\n   `{name}` is {_identifier(port.name)}, of shape {list(port.shape)}."
     else:
         constants |= {
             "INPUT_SIZE": model.input_size,
@@ -92,6 +101,7 @@ def _header(model: Model, prefix: str, scratch_bytes: int) -> str:
     refusal = ", or 1 for an integer out of range, which leaves the state as it was"
     return _HEADER.format(
         prefix=prefix,
+        place=place,
         upper=prefix.upper(),
         constants="\n".join(
             f"#define {prefix.upper()}_{name} {value}" for name, value in constants.items() if value
@@ -110,8 +120,8 @@ def write_object(
     prefix: str | None = None,
     precision: str = "float32",
     inputs: Iterable[StrPath] = (),
-) -> Path:
-    """Returns the header's path. The default prefix is the file's name. `inputs` are never replaced."""
+) -> Written:
+    """The default prefix is the file's name. `inputs` are never replaced."""
     path, inputs = Path(path), list(inputs)
     check_output(path, inputs)
     if path.suffix.lower() not in (".o", ".obj"):
@@ -135,15 +145,11 @@ def write_object(
         )
     others = len(model.inputs) - 1
     grouped = [1] * (1 + others) if model.is_shaped else [1, others][: 1 + bool(others)]
-    details = (
-        program,
-        memory,
-        weights,
-        model.initial_state(),
-        Interface(prefix, pointer_bits(target.triple), grouped),
-    )
+    interface = Interface(prefix, pointer_bits(target.triple), grouped)
+    details = program, memory, weights, model.initial_state(), interface
     with lock:
         code = compile_object(target, lambda module: emit_device(module, *details))
+    place = "static memory" if scratch_is_static(target) else "the stack"
     write_atomically(path, code)
-    write_atomically(header, _header(model, prefix, scratch_bytes).encode())
-    return header
+    write_atomically(header, _header(model, prefix, scratch_bytes, place).encode())
+    return Written(header, 4 * max(1, model.state_size), scratch_bytes, place)

@@ -68,6 +68,8 @@ class Target:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         reloc, model = ("static", "large") if self.triple.endswith(_LOADED_ON_WINDOWS) else ("pic", "default")
+        # A WebAssembly module has a memory of its own, so its addresses are fixed.
+        reloc = "static" if self.triple.startswith("wasm") else reloc
         return llvm.Target.from_triple(self.triple).create_target_machine(
             cpu=self.cpu, features=self.features, opt=2, reloc=reloc, codemodel=model
         )

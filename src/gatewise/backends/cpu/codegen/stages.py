@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from gatewise.backends.cpu.codegen.arena import body_memory
-from gatewise.backends.cpu.codegen.builder import I64, FunctionBuilder, Index, Pointer, Rows, Value
+from gatewise.backends.cpu.codegen.builder import I32, I64, FunctionBuilder, Index, Pointer, Rows, Value
 from gatewise.backends.cpu.codegen.loops import Locate, emit_loop
 from gatewise.backends.cpu.codegen.thread_group import ThreadGroup
 from gatewise.graph.node import Node, leaf
@@ -73,7 +73,7 @@ def row_number(index: Pointer, rows: int) -> tuple[Value, Value]:
     """An index that is stored as a float, and whether it is one of `rows`."""
     number = index.read(index.code.real)
     is_valid = (number >= 0) & (number < rows)
-    return is_valid.select(number, 0).converted("fptosi", I64), is_valid
+    return is_valid.select(number, 0).converted("fptosi", I32).converted("sext", I64), is_valid
 
 
 def _entry(node: Node, at: Index, locate: Locate) -> Pointer:

@@ -9,7 +9,7 @@ from llvmlite import ir
 from gatewise.backends.cpu.codegen.builder import I32, I64, POINTER, FunctionBuilder, Pointer
 from gatewise.backends.cpu.stream.advance import Device, emit_advance
 from gatewise.backends.cpu.stream.program import StreamMemory, StreamProgram, Word
-from gatewise.backends.cpu.target import KernelConfig
+from gatewise.backends.cpu.target import KernelConfig, Target
 
 
 class Interface(NamedTuple):
@@ -30,6 +30,22 @@ def _constant(module: ir.Module, name: str, floats: np.ndarray) -> ir.GlobalVari
     variable.global_constant, variable.linkage, variable.align = True, "internal", 64
     variable.type = POINTER
     return variable
+
+
+def _zeros(module: ir.Module, name: str, kind: ir.Type) -> ir.GlobalVariable:
+    variable = ir.GlobalVariable(module, kind, name)
+    variable.initializer, variable.linkage, variable.align, variable.type = (
+        kind(None),
+        "internal",
+        64,
+        POINTER,
+    )
+    return variable
+
+
+def scratch_is_static(target: Target) -> bool:
+    """A WebAssembly module has one thread, and a small stack that overflows unnoticed."""
+    return target.triple.startswith("wasm")
 
 
 def _emit_square_root(module: ir.Module, config: KernelConfig) -> None:
@@ -56,17 +72,12 @@ def emit_device(
     initial: np.ndarray,
     interface: Interface,
 ) -> None:
-    config, prefix, size_type, step = (
-        program.config,
-        interface.prefix,
-        ir.IntType(interface.pointer_bits),
-        program.step,
-    )
+    config, step = program.config, program.step
+    prefix, size_type = interface.prefix, ir.IntType(interface.pointer_bits)
     nodes = iter(step.inputs)
     sizes = [[next(nodes).size for _ in range(count)] for count in interface.inputs]
-    emit_advance(
-        module, program, memory, Device([sum(own) for own in sizes for _ in own])
-    ).linkage = "internal"
+    device = Device([sum(own) for own in sizes for _ in own])
+    emit_advance(module, program, memory, device).linkage = "internal"
     if config.target.needs_square_root and any(
         function.name.startswith("llvm.sqrt") for function in module.functions
     ):
@@ -108,9 +119,13 @@ def emit_device(
         words.words(at).store(value.as_integer() if isinstance(value, Pointer) else code.integer(value))
     code.finish(code.call("advance", I32, words))
 
+    floats = ir.ArrayType(code.real, memory.shared + memory.private)
     for name, count in (("step", {}), ("run", {"steps": size_type})):
         code = FunctionBuilder(module, config, f"{prefix}_{name}", I32, **arrays, **count)
-        scratch = code.stack(ir.ArrayType(code.real, memory.shared + memory.private))
-        scratch.ir.align = min(64, config.target.vector_bytes)
+        if scratch_is_static(config.target):
+            scratch = Pointer(code, module.globals.get("scratch") or _zeros(module, "scratch", floats))
+        else:
+            scratch = code.stack(floats)
+            scratch.ir.align = min(64, config.target.vector_bytes)
         one = [] if count else [code.wrap(size_type(1))]
         code.finish(code.call(f"{prefix}_run_with_scratch", I32, *code.arguments, *one, scratch))
