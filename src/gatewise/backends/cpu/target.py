@@ -97,7 +97,10 @@ class KernelConfig:
     itemsize: int
     storage: Storage = Storage.FLOAT
 
-    tile_rows = 6
+    @property
+    def tile_rows(self) -> int:
+        """On Arm, each row also holds its inputs in a register."""
+        return 5 if self.target.is_arm64 else 6
 
     def slots(self, depth: Any) -> Any:
         """The slots that `depth` terms of a sum take in a factor. Some types hold two terms in one."""
@@ -109,8 +112,9 @@ class KernelConfig:
 
     @property
     def tile_vectors(self) -> int:
-        """Accumulators, one row of weights and a broadcast input have to fit the registers."""
-        return (self.target.registers - 1) // (self.tile_rows + 1)
+        """Accumulators, one row of weights and the inputs have to fit the registers."""
+        inputs = self.tile_rows if self.target.is_arm64 else 1
+        return (self.target.registers - inputs) // (self.tile_rows + 1)
 
     @property
     def panel(self) -> int:

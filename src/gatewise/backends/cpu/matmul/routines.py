@@ -134,6 +134,8 @@ class _Multiply:
                 addend.start.is_null().equals(0),
                 lambda offset: self.scales[1] + column + offset,
                 lambda row: self.scales[0] + top + row,
+                # NEON multiplies by any lane of a register.
+                by_lane=("rows" if self.a_transposed else "sum") if config.target.is_arm64 else None,
             )
             for shape in code.cases((rows - 1) * config.tile_vectors + vectors - 1, range(len(shapes))):
                 height, count = shapes[shape]

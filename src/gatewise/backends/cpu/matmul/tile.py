@@ -1,7 +1,7 @@
 """The register tile that every product is made of, for each storage of its factors."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from llvmlite import ir
 
@@ -26,6 +26,8 @@ class Operands(NamedTuple):
     row_scale: Callable[[int], Pointer]
     # Fetches what later tiles will need, while steps k to k + count are being summed.
     look_ahead: Callable[[Value, int], None] | None = None
+    # The axis along which `a` is dense, if its floats are best loaded a few at a time.
+    by_lane: Literal["sum", "rows"] | None = None
 
 
 def weights_at(start: Pointer, slots: Index, storage: Storage) -> Pointer:
@@ -81,14 +83,19 @@ def tile(
     cells = [(row, column) for row in range(rows) for column in starts]
     # A small tile keeps several partial sums for each result, to hide the latency of a multiply-add.
     copies = min(4, -(-CHAINS // len(cells)))
-    unroll = copies if copies > 2 else 4 if len(cells) <= 12 and isinstance(slots, Value) else 2
+    unroll = (
+        copies if copies > 2 else 4 if at.by_lane or (len(cells) <= 12 and isinstance(slots, Value)) else 2
+    )
     zero = code.floats(0, lanes).bits() if storage is Storage.INT8 else code.floats(-0.0, lanes)
     sums = [{cell: code.variable(zero) for cell in cells} for _ in range(copies)]
 
-    def advance(k: Index, totals: dict) -> None:
+    def advance(k: Index, totals: dict, loaded: Sequence[Value] = ()) -> None:
         weights = {column: _load_weights(code, at.b(k, column), storage) for column in starts}
+        if at.by_lane == "rows":
+            runs = [at.a(top, k).load(min(lanes, rows - top)) for top in range(0, rows, lanes)]
+            loaded = [runs[row // lanes].shuffle([row % lanes] * lanes) for row in range(rows)]
         for row in range(rows):
-            x = at.a(row, k).load(1).spread(lanes)
+            x = loaded[row] if loaded else at.a(row, k).load(1).spread(lanes)
             for column, weight in weights.items():
                 totals[row, column].set(_multiply_add(x, weight, totals[row, column].get(), storage))
 
@@ -101,8 +108,9 @@ def tile(
         with code.loop(0, whole, unroll) as k:
             if at.look_ahead:
                 at.look_ahead(k, unroll)
+            runs = [at.a(row, k).load(unroll) for row in range(rows) if at.by_lane == "sum"]
             for offset in range(unroll):
-                advance(k + offset, sums[offset % copies])
+                advance(k + offset, sums[offset % copies], [run.shuffle([offset] * lanes) for run in runs])
         with code.loop(whole, slots) as k:
             advance(k, sums[0])
 

@@ -28,7 +28,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-def compile_object(target: Target, generate: Generate) -> bytes:
+def optimised_module(target: Target, generate: Generate) -> llvm.ModuleRef:
     from llvmlite import ir  # not needed when the cache is warm
 
     machine, source = target.machine(), ir.Module()
@@ -42,7 +42,11 @@ def compile_object(target: Target, generate: Generate) -> bytes:
     passes.add_simplify_cfg_pass()
     passes.add_aggressive_dce_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return machine.emit_object(module)
+    return module
+
+
+def compile_object(target: Target, generate: Generate) -> bytes:
+    return target.machine().emit_object(optimised_module(target, generate))
 
 
 @cache
