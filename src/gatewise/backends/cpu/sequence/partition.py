@@ -106,6 +106,9 @@ def _better_together(
     # Alone, each thread packs all the weights, and reads them at every step for its own few rows.
     # Narrower vectors ask for them more slowly, and so mind the next cache less.
     room = config.target.l2_bytes * 64 // config.target.vector_bytes
+    if config.target.vector_bytes < 64 and rows >= 4 * groups:
+        # With several rows to use each weight on, the shared cache keeps up, for as many copies as it holds.
+        room = max(room, 8 * room // (groups * directions))
     outgrows_cache = config.slots(costs.recurrent_matrices) * config.itemsize > room
     return outgrows_cache or batch.row_steps < 64 * groups or rows < 3 * groups
 
