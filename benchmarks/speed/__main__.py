@@ -16,6 +16,7 @@ parser.add_argument("--layers", nargs="+", default=["LSTM", "GRU", "RNN"], choic
 parser.add_argument("--cells", nargs="+", metavar="NAME", help="default: all")
 parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
 parser.add_argument("--command", metavar="ARGUMENTS", help="a gatewise command to time beside a busy process")
+parser.add_argument("--rounds", type=int, default=5, help="the turns that each contender gets")
 parser.add_argument("--chart", metavar="PNG", help="draw the layers' ratios")
 
 if __name__ == "__main__":
@@ -25,9 +26,10 @@ if __name__ == "__main__":
     if arguments.avx2:
         avx2.hold()
 
-    from benchmarks.speed import cells, heads, layers, limits, neighbour, steps, transformers_models
+    from benchmarks.speed import cells, heads, layers, limits, neighbour, steps, timing, transformers_models
     from gatewise.cells import CELLS
 
+    timing.ROUNDS = arguments.rounds
     shapes = layers.SHAPES if arguments.random is None else layers.random_shapes(arguments.random)
     parts = {
         "layers": lambda: layers.run(shapes, arguments.layers, arguments.chart),

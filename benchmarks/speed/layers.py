@@ -60,21 +60,12 @@ class Row(NamedTuple):
     def ratio(self, name):
         return self.seconds[name] / self.seconds["gatewise"]
 
-    def share(self, name="gatewise"):
-        return self.flops / self.seconds[name] / self.peak
+    def share(self):
+        return self.flops / self.seconds["gatewise"] / self.peak
 
     @property
     def fastest(self):
         return min(self.seconds.keys() - {"gatewise"}, key=self.seconds.get)
-
-    @property
-    def on_target(self):
-        """Twice the fastest peer (1.3 times at batch 1), or else at 70% of the peak and not slower."""
-        ratio = self.ratio(self.fastest)
-        packs_once = self.fastest != "torch" and not self.training and self.share(self.fastest) > 0.7
-        return ratio >= (1.3 if self.shape.batch == 1 else 2) or (
-            self.share() >= 0.7 and ratio >= (1 / 1.1 if packs_once else 1)
-        )
 
 
 def _torch_call(layer, x, gradient, training):
@@ -145,49 +136,46 @@ def measure(kind, shape, ragged, training):
 
 def _cell(row):
     ratios = f"{row.ratio('torch'):.1f}", f"{row.ratio(row.fastest):.1f} {row.fastest}"
-    return (
-        f"{row.seconds['gatewise'] * 1e3:.3g}",
-        *ratios,
-        f"{row.share():.0%}{'' if row.on_target else ' short'}",
+    return f"{row.seconds['gatewise'] * 1e3:.3g}", *ratios, f"{row.share():.0%}"
+
+
+def _means(rows):
+    """Over torch and over the fastest peer, in training and then in inference, each with its range."""
+    for training, against_torch in product((True, False), repeat=2):
+        ratios = [
+            row.ratio("torch" if against_torch else row.fastest) for row in rows if row.training == training
+        ]
+        yield f"{geometric_mean(ratios):.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
+
+
+def report(rows):
+    kinds = {
+        kind: [row for row in rows if row.kind == kind] for kind in dict.fromkeys(row.kind for row in rows)
+    }
+    table(
+        [
+            "Cell",
+            *(f"{use}, x {peer}" for use in ("Training", "Inference") for peer in ("torch", "fastest peer")),
+        ],
+        ((name, *_means(own)) for name, own in (kinds | {"All": rows}).items()),
     )
+    ratios = ["x torch", "x fastest peer", "of peak"]
+    table(
+        ["Cell", "B, T, input, H", "Lengths", "Training ms", *ratios, "Inference ms", *ratios],
+        (
+            (first.kind, first.shape, "ragged" if first.ragged else "equal", *_cell(first), *_cell(second))
+            for first, second in zip(rows[::2], rows[1::2], strict=True)
+        ),
+    )
+    behind = sum(row.ratio(row.fastest) < 1 for row in rows)
+    print(f"\nPeak: {rows[0].peak / 1e9:.0f} GFLOP/s. A peer is faster on {behind} of {len(rows)} rows.")
 
 
 def run(shapes, kinds, chart=None):
     rows = [measure(*case) for case in product(kinds, shapes, (False, True), (True, False))]
     # The machine's peak is the best seen: a slow moment must not flatter the row measured in it.
     peak = max(row.peak for row in rows)
-    rows = [row._replace(peak=peak) for row in rows]
-    columns = ["ms", "x torch", "x fastest peer", "of peak"]
-    table(
-        [
-            "Cell",
-            "B, T, input, H",
-            "Lengths",
-            *(f"Training {columns[0]}", *columns[1:]),
-            f"Inference {columns[0]}",
-            *columns[1:],
-        ],
-        (
-            (first.kind, first.shape, "ragged" if first.ragged else "equal", *_cell(first), *_cell(second))
-            for first, second in zip(rows[::2], rows[1::2], strict=True)
-        ),
-    )
-    groups = {
-        "Training, against the fastest peer": [row.ratio(row.fastest) for row in rows[::2]],
-        "Training below H 128, against torch": [
-            row.ratio("torch") for row in rows[::2] if row.shape.hidden < 128
-        ],
-        "Training from H 128, against torch": [
-            row.ratio("torch") for row in rows[::2] if row.shape.hidden >= 128
-        ],
-        "Inference, against the fastest peer": [row.ratio(row.fastest) for row in rows[1::2]],
-        "Inference, against torch": [row.ratio("torch") for row in rows[1::2]],
-    }
-    table(
-        ["Geometric mean", "Ratio"], ((name, f"{geometric_mean(v):.2f}") for name, v in groups.items() if v)
-    )
-    on_target = sum(row.on_target for row in rows)
-    print(f"\nPeak: {peak / 1e9:.0f} GFLOP/s. On target: {on_target} of {len(rows)} rows.")
+    report([row._replace(peak=peak) for row in rows])
     if chart:
         draw(rows, chart)
 

@@ -1,4 +1,4 @@
-"""Packed batches, memory, growth with size, threads, the first call and autocast."""
+"""Packed batches, memory, growth with size, the first call and autocast."""
 
 import multiprocessing
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from benchmarks.speed.timing import check, on_each_thread_count, race, table, torch_threads
+from benchmarks.speed.timing import check, on_each_thread_count, race, table
 from gatewise import nn
 
 LIBRARIES = {"gatewise": nn, "torch": torch.nn}
@@ -62,14 +62,6 @@ def _first_call(cache, training):
     return time.perf_counter() - start
 
 
-def _on_threads(count, run):
-    def limited():
-        with torch_threads(count):
-            return run()
-
-    return limited
-
-
 def _race(**contenders):
     for run in contenders.values():
         run()
@@ -95,14 +87,6 @@ def _growth_rows():
         small, large = (_in_new_process(_peak_memory, "gatewise", "LSTM", shape) for shape in (base, larger))
         growth = f"{seconds['large'] / seconds['small']:.1f}x the time, {large / small:.1f}x the memory"
         yield f"Ten times the {axis}, training LSTM {base}", growth
-
-
-def _thread_rows():
-    for shape in ((32, 100, 64, 64), (64, 100, 128, 128), (32, 100, 256, 256), (32, 35, 650, 650)):
-        run = _call("gatewise", "LSTM", shape)
-        seconds = _race(**{str(count): _on_threads(count, run) for count in (1, 2, 16)})
-        ratios = (seconds["1"] / seconds[count] for count in ("2", "16"))
-        yield f"Two and 16 threads against one, training LSTM {shape}", "{:.2f}x, {:.2f}x".format(*ratios)
 
 
 def _packed_call(library, kind, batch, hidden):
@@ -164,7 +148,7 @@ def _autocast_rows():
 
 
 def run():
-    parts = (_packed_rows, _memory_rows, _growth_rows, _thread_rows, _first_call_rows)
+    parts = (_packed_rows, _memory_rows, _growth_rows, _first_call_rows)
     table(["Measure", "Result"], (row for part in parts for row in part()))
     ratios = ["x our float32", "x torch's bfloat16"]
     header = [f"{use}, {ratio}" for use in ("Training", "Inference") for ratio in ratios]
