@@ -14,6 +14,7 @@ import gatewise
 from gatewise import nn, ops
 from gatewise.backends.cpu.tiled import kernel
 from gatewise.graph.cell import State
+from gatewise.graph.node import walk
 from gatewise.nn._execution import matrix_states
 from gatewise.nn._execution.tiled import TiledLaunch
 
@@ -76,6 +77,21 @@ def test_small_states_shared_inputs_weights_and_a_norm_across_columns():
     assert_equals_loop(
         SimpleNamespace(step=step, init=init, xs=xs, static=rand(2, KEYS), weights=[rate, mix])
     )
+
+
+def test_a_product_with_an_outer_product_takes_no_cube_of_work(launches):
+    def step(S, x):
+        a, b, v, gate = x
+        S = (
+            S
+            + S @ (a[..., None] @ b[..., None, :])
+            + gate[..., None, None] * (v[..., None] * b[..., None, :])
+        )
+        return S, (S @ a[..., None])[..., 0]
+
+    xs = *(rand(T, 2, 2, 32, scale=0.1) for _ in range(3)), rand(T, 2, 2)
+    assert_equals_loop(SimpleNamespace(step=step, init=rand(2, 2, 32, 32), xs=xs, static=None, weights=[]))
+    assert max(node.size for node in walk(launches.call_args.args[0].tiling.step.roots)) <= 32 * 32
 
 
 def test_lengths_and_resets():

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from loops import LayerNormGRU, loop, results_and_gradients
+from loops import LayerNormGRU, assert_equals_loop, build, loop, results_and_gradients
 from torch.func import functional_call, grad, jvp, vmap
 
 import gatewise
@@ -85,3 +85,10 @@ def test_stream():
     stream, x = gatewise.Stream(Network(), batch=3, input_size=4), inputs()
     found = np.stack([stream.step(frame.numpy()) for frame in x])
     np.testing.assert_allclose(found, Network(loop)(x).detach(), atol=1e-5)
+
+
+def test_triton_runs_what_fits_it_and_names_the_rest():
+    pytest.importorskip("triton")
+    assert_equals_loop(build("lstm_cell", dtype=torch.float32), 1e-5, backend="triton", reverse=True)
+    with pytest.raises(ValueError, match="lacks"):
+        assert_equals_loop(build("greedy_decoder", dtype=torch.float32), backend="triton")

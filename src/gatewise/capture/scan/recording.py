@@ -137,6 +137,10 @@ class Recorder(Run):
     def handle(self, function: Callable[..., Any], args: tuple, keywords: dict[str, Any]) -> Any:
         call, entries = self.describe(function, args, keywords), self.tape.entries
         name = getattr(function, "__name__", "")
+        if call.has_stand_ins and (name == "_is_all_true" or (name == "__bool__" and _is_validating())):
+            # `torch.distributions` checks its arguments so. A kernel cannot raise, and gives NaN instead.
+            entries.append(Entry(call.key, call.floats, False, [], None, True))
+            return True
         if call.has_stand_ins and name in _REFUSALS:
             raise self.refusal(_REFUSALS[name])
         result, is_random = self._try(call, args, keywords)
@@ -144,12 +148,6 @@ class Recorder(Run):
         if not (is_tracked or function in (returning, gradient_of) or self._counts_rows(name, result)):
             entries.append(Entry(call.key, call.floats, True, []))
             return self._hoist(function, args, keywords, call.outer)
-        if name == "_is_all_true":
-            # `torch.distributions` checks its arguments so. A kernel cannot raise, and gives NaN instead.
-            entries.append(
-                Entry(call.key, call.floats, False, list(map(self.numbered, call.outer)), None, True)
-            )
-            return True
 
         def marked(value: Any) -> Any:
             is_outer = isinstance(value, Tensor) and not self.is_own(value)
@@ -191,6 +189,12 @@ class Recorder(Run):
         for read, made in self.hoisted:
             found.update(map(id, made) if not found.isdisjoint(map(id, read)) else ())
         return {number for number, tensor in enumerate(self.outer) if id(tensor) in found}
+
+
+def _is_validating() -> bool:
+    return any(
+        frame.f_globals is vars(torch.distributions.constraints) for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def _share_memory(a: Tensor, b: Tensor) -> bool:

@@ -132,12 +132,40 @@ def _log_add_exp(a: Symbol, b: Symbol) -> Symbol:
     return maximum(a, b) + functions.softplus(-abs(where(is_infinite, 0, a - b)))
 
 
-def _cumprod(x: Symbol, dim: int) -> Symbol:
+def _running(combine: Callable[[Symbol, Symbol], Symbol], neutral: float, x: Symbol, dim: int) -> Symbol:
     """By doubling the distance, which takes few operations and no division."""
     for shift in (1 << power for power in range((x.shape[dim] - 1).bit_length())):
         padding = [(shift, -shift), *[(0, 0)] * (x.ndim - 1 - dim % x.ndim)]
-        x = x * Symbol(pad(x.node, padding, 1))
+        x = combine(x, Symbol(pad(x.node, padding, neutral)))
     return x
+
+
+def _running_extreme(sign: int, x: Symbol, dim: int) -> tuple[Symbol, Symbol]:
+    """Of equal elements, the last counts."""
+    is_record = sign * x == _running(maximum, -math.inf, sign * x.detach(), dim)
+    index = _running(maximum, 0, where(is_record, positions(x.shape, dim), 0), dim)
+    return picked(x, index, dim), index
+
+
+def _ranked(x: Symbol, rank: int, dim: int = -1, keepdim: bool = False) -> tuple[Symbol, Symbol]:
+    index = argsort(x, dim, rank, descending=False).split([rank - 1, 1], dim)[1]
+    return picked(x, index, dim), index
+
+
+def _median(x: Symbol, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        raise ValueError("it needs an axis")
+    value, index = _ranked(x, (x.shape[dim] + 1) // 2, dim)
+    return where((x != x).sum([dim], True) > 0, math.nan, value), index
+
+
+def _search(
+    ordered: Symbol, values: Symbol, *, right: bool = False, side: Any = None, sorter: Any = None, **_: Any
+) -> Symbol:
+    if sorter is not None:
+        raise ValueError("gatewise has it without a sorter")
+    ordered, values = ordered[..., None, :], as_symbol(values)[..., None]
+    return (ordered <= values if right or side == "right" else ordered < values).sum(-1)
 
 
 def _sort(x: Symbol, dim: int = -1, descending: bool = False, *, stable: Any = None) -> tuple[Symbol, Symbol]:
@@ -395,6 +423,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "trunc": activations.truncated,
     "frac": lambda x: x - activations.truncated(x),
     "heaviside": lambda x, at_zero: where(x == 0, at_zero, x > 0),
+    "signbit": lambda x: (x < 0) | (1 / x < 0),
+    "lgamma": activations.log_gamma,
     "isnan": lambda x: x != x,
     "isinf": lambda x: abs(x) == math.inf,
     "where": lambda test, a, b: where(test, a, b),
@@ -454,7 +484,14 @@ RULES: dict[str, Callable[..., Any]] = {
     "_log_softmax": lambda x, dim, *_: functions.log_softmax(x, dim),
     "glu": lambda x, dim=-1: x.chunk(2, dim)[0] * functions.sigmoid(x.chunk(2, dim)[1]),
     "cumsum": functions.cumsum,
-    "cumprod": _cumprod,
+    "cumprod": partial(_running, operator.mul, 1),
+    "logcumsumexp": partial(_running, _log_add_exp, -math.inf),
+    "cummax": partial(_running_extreme, 1),
+    "cummin": partial(_running_extreme, -1),
+    "kthvalue": _ranked,
+    "median": _median,
+    "searchsorted": _search,
+    "_cdist_forward": lambda a, b, order, *_: _norm(a[..., None, :] - b[..., None, :, :], order, -1),
     "sort": _sort,
     "topk": _top,
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _product),

@@ -1,7 +1,9 @@
 """Element-wise functions that networks use between their layers."""
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 
 from gatewise.graph.functions import (
     atan,
@@ -12,6 +14,7 @@ from gatewise.graph.functions import (
     exp,
     floor,
     log,
+    rounded,
     sin,
     softplus,
     sqrt,
@@ -110,3 +113,15 @@ TRIGONOMETRY = {
     "acosh": lambda x: log(x + sqrt((x - 1) * (x + 1))),
     "atanh": lambda x: 0.5 * (log1p(x) - log1p(-x)),
 }
+
+
+def log_gamma(x: Symbol) -> Symbol:
+    """Stirling's series, ten further on where it is exact to rounding; by reflection below 0."""
+    positive = where(x < 0, 1 - x, x)
+    is_small = positive < 10
+    rising = reduce(operator.mul, (where(is_small, positive + at, 1) for at in range(10)))
+    z = where(is_small, positive + 10, positive)
+    terms = (1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+    series = reduce(lambda total, term: total / (z * z) + term, terms, -691 / 360360 + 1 / (156 * z * z)) / z
+    value = (z - 0.5) * log(z) - z + math.log(2 * math.pi) / 2 + series - log(rising)
+    return where(x < 0, log(math.pi / abs(sin(math.pi * where(x < 0, x - rounded(x), 0.5)))) - value, value)

@@ -7,9 +7,10 @@ from math import prod
 from typing import NamedTuple
 
 from gatewise.graph import build, views
-from gatewise.graph.node import Node, leaf, users, walk
+from gatewise.graph.node import Node, leaf, walk
 from gatewise.graph.ops import Op
 from gatewise.graph.passes.axes import Stride, locate
+from gatewise.graph.passes.factoring import with_small_factors_first
 from gatewise.graph.passes.lowering import lower
 from gatewise.graph.passes.matrix_states import Axis, follow, largest_state
 from gatewise.graph.step import Step
@@ -106,25 +107,6 @@ def _with_columns_last(tiling: Tiling) -> Step:
     return replace(step.with_roots(roots), inputs=inputs, states=states)
 
 
-def _with_small_factors_first(step: Step) -> Step:
-    """`gate * (k[:, None] * v)` as `(gate * k)[:, None] * v`, which saves a pass of multiplications."""
-    used_by = users(walk(step.roots))
-
-    def visit(old: Node, node: Node) -> Node:
-        if node.op is Op.CONTRACT and {*node.einsum.left, *node.einsum.right} == {*node.einsum.result}:
-            axes = (list(map(node.einsum.result.index, labels)) for labels in node.einsum[:2])
-            return build.apply(Op.MUL, *map(views.spread, node.args, axes, [node.shape] * 2))
-        for way in (1, -1) if old.op is node.op is Op.MUL else ():
-            scale, product = node.args[::way]
-            if product.op is Op.MUL and len(used_by[old.args[::way][1]]) == 1:
-                for small, other in (product.args[::-1], product.args):
-                    if len({*views.varying_axes(scale), *views.varying_axes(small)}) < node.rank:
-                        return build.apply(Op.MUL, build.apply(Op.MUL, scale, small), other)
-        return node
-
-    return step.rewritten({}, visit)
-
-
 @lru_cache(maxsize=512)
 def tile(step: Step, axes: tuple[Axis, ...], lanes: int, room: int) -> Tiling | None:
     """For the step of a `Core`. A tile's state should take at most `room` floats."""
@@ -136,5 +118,5 @@ def tile(step: Step, axes: tuple[Axis, ...], lanes: int, room: int) -> Tiling | 
             tiling = _split(tiling, step.states.index(largest_state(step)), axis, width)
     except views.ShapeError:
         return None
-    lowered = lower(_with_small_factors_first(_with_columns_last(tiling)))
+    lowered = lower(with_small_factors_first(_with_columns_last(tiling)))
     return None if lowered.expressions else tiling._replace(step=lowered.step)
