@@ -103,3 +103,11 @@ def test_predictions_in_a_batch_are_each_texts_first_suggestion():
         table.columns[table.require("prediction")].to_list() == list(words) == ["woof", "the", "says", "meow"]
     )
     np.testing.assert_allclose(table.columns[table.require("probability")], chances, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_shuffled", [True, False])
+def test_it_says_when_the_words_come_in_no_order(is_shuffled, caplog):
+    text = " ".join(story(1500))
+    words = np.random.default_rng(0).permutation(text.split()) if is_shuffled else text.split()
+    untrained("words", epochs=1)[0].fit([" ".join(words)])
+    assert ("no better than guessing" in caplog.text) == is_shuffled

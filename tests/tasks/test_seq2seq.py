@@ -75,3 +75,12 @@ def test_an_empty_or_unknown_source_gets_an_answer_and_a_huge_one_is_refused(cap
     assert "index 1: a token is not in the vocabulary" in caplog.text
     with pytest.raises(InputError, match="index 0: past the limit of 1,000 tokens"):
         trained("seq2seq").predict(["1" * 1_000_000])
+
+
+@pytest.mark.parametrize("is_shuffled", [True, False])
+def test_it_says_when_the_targets_have_nothing_to_do_with_the_sources(is_shuffled, caplog):
+    valid = spellings(60, seed=1)[0], spellings(60, seed=1 + is_shuffled)[1]
+    untrained("seq2seq", epochs=1)[0].fit(
+        *valid, valid=valid, start_from=trained("seq2seq"), learning_rate=1e-9
+    )
+    assert ("no better than guessing" in caplog.text) == is_shuffled

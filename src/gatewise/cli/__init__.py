@@ -1,5 +1,7 @@
 """The `gatewise` command. torch and the table readers load only once a command needs them."""
 
+import atexit
+import gc
 import logging
 import sys
 
@@ -10,12 +12,18 @@ from gatewise.cli.terminal import NoticeHandler, say, write_utf8
 from gatewise.errors import InputError
 from gatewise.extras import MissingExtraError, naming_extras
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+
 app.command()(export)
 app.command()(inspect)
 app.command()(lab)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        # Collecting among the modules' objects, as they load and at the end, is a fifth of a short command.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     write_utf8()
     log, handler = logging.getLogger("gatewise"), NoticeHandler()
     level = log.level

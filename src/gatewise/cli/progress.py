@@ -37,11 +37,11 @@ class _BarProgress(Progress):
 @contextmanager
 def shown_progress(tensorboard: Path | None = None) -> Iterator[Progress]:
     columns = ("{task.description}", rich.progress.BarColumn(), rich.progress.TaskProgressColumn())
-    hidden = not console.is_terminal
+    hidden = not console().is_terminal
     with (
         nullcontext(Progress()) if tensorboard is None else tensorboard_log(tensorboard) as board,
         rich.progress.Progress(
-            *columns, console=console, transient=True, disable=hidden, redirect_stderr=False
+            *columns, console=console(), transient=True, disable=hidden, redirect_stderr=False
         ) as bar,
     ):
         yield _BarProgress(bar, board)

@@ -5,10 +5,11 @@ import logging
 import os
 import re
 import sys
-from typing import IO, Any, cast
+from functools import cache
+from typing import IO, TYPE_CHECKING, Any, cast
 
-from rich.console import Console
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import Console
 
 
 class _StandardError:
@@ -25,7 +26,12 @@ class _StandardError:
         return getattr(sys.stderr, name)
 
 
-console = Console(file=cast(IO[str], _StandardError()))
+@cache
+def console() -> "Console":
+    from rich.console import Console
+
+    return Console(file=cast(IO[str], _StandardError()))
+
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -47,7 +53,11 @@ def printable(text: str) -> str:
 
 
 def say(message: str, style: str = "") -> None:
-    console.print(Text(printable(message).replace("\n", "\\n"), style), soft_wrap=True)
+    line = printable(message).replace("\n", "\\n")
+    if sys.stderr.isatty():
+        console().print(line, style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    else:
+        _StandardError().write(f"{line}\n")
 
 
 class NoticeHandler(logging.Handler):

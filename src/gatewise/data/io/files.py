@@ -1,5 +1,6 @@
 """Opening the files that users name, and reading a text file line by line in its own encoding."""
 
+import codecs
 import io
 import os
 import re
@@ -8,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-import chardet
-
 from gatewise.data.options import NO_OPTIONS, ReadOptions
 from gatewise.errors import InputError
 from gatewise.outputs import StrPath
@@ -17,6 +16,8 @@ from gatewise.outputs import StrPath
 MAX_FILE_BYTES = 1 << 30
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+_BLOCK_BYTES = 1 << 20
+_ORDINARY_BYTES = b"\t\n\r" + bytes(range(0x20, 0x100))
 # Text in another encoding hardly ever forms such a line by chance.
 _UTF8_LINE = re.compile(
     rb"^[\x00-\x09\x0b-\x7f]*+(?:(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})[\x80-\xbf]"
@@ -108,6 +109,11 @@ class TextFile:
         return open(self.source, "rb") if self._piped is None else io.BytesIO(self._piped)
 
     def _detected(self, content: bytes, if_unsure: str | None) -> str:
+        if _is_plain_utf8(content):
+            return "utf-8"
+        # Loading its models takes longer than predicting for a small file does.
+        import chardet
+
         found = chardet.detect(
             content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1
         )
@@ -137,6 +143,21 @@ class TextFile:
             line = 1 + max(before.count("\n"), before.count("\r"))
             return f"{self.source}, line {line}: the byte 0x{error.object[error.start]:02x} is not {encoding}"
         return f"{self.source} may not be {encoding}"
+
+
+def _is_plain_utf8(content: bytes) -> bool:
+    """Valid UTF-8 with no control character, and none of the escapes that encodings within ASCII use."""
+    blocks = (content[start : start + _BLOCK_BYTES] for start in range(0, len(content), _BLOCK_BYTES))
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        for block in blocks:
+            if block.translate(None, _ORDINARY_BYTES):
+                return False
+            decoder.decode(block)
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        return False
+    return b"~{" not in content
 
 
 def read_text(path: StrPath, options: ReadOptions = NO_OPTIONS) -> str:

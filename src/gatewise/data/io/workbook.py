@@ -13,7 +13,6 @@ from xml.etree import ElementTree
 
 import polars as pl
 import python_calamine as calamine
-from xlsxwriter.utility import xl_cell_to_rowcol
 
 from gatewise.data.io.files import MAX_FILE_BYTES, read_bytes
 from gatewise.data.io.grid import SAMPLE_ROWS, Row, rows_to_table, width_of
@@ -106,6 +105,8 @@ def _check_area(archive: zipfile.ZipFile, name: str, source: str) -> None:
                 letters, rows = zip(*cells, strict=True)
                 count, last_row = count + len(cells), max(last_row, *map(int, set(rows)))
                 last_column = max(last_column, *set(letters), key=lambda own: (len(own), own))
+    from xlsxwriter.utility import xl_cell_to_rowcol
+
     width = xl_cell_to_rowcol(f"{last_column.decode()}1")[1] + 1
     if last_row * width > max(_ANY_AREA, _MOST_AREA_A_CELL * count):
         raise InputError(

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import polars as pl
-import xlsxwriter
 
 from gatewise.data.io import formulas
 from gatewise.data.io.files import suffix_of
@@ -80,6 +79,8 @@ def _json_lines(blocks: Iterable[Table]) -> Iterator[bytes]:
 
 
 def _workbook(blocks: Iterable[Table]) -> Iterator[bytes]:
+    import xlsxwriter
+
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as file:
         settings = {"constant_memory": True, "nan_inf_to_errors": True, "tmpdir": folder}
         with xlsxwriter.Workbook(file, settings) as workbook:

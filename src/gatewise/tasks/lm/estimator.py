@@ -23,6 +23,7 @@ from gatewise.data.text.tokens import (
 )
 from gatewise.runtime.model import Model
 from gatewise.tasks.estimator import Estimator
+from gatewise.tasks.guessing import Comparison
 from gatewise.tasks.lm.features import LanguageSchema, Stretches, hold_out_passages
 from gatewise.tasks.lm.generation import Writer, prompt_tokens
 from gatewise.tasks.lm.scores import Expectations, expectations, perplexity
@@ -121,6 +122,7 @@ class LanguageModel(Estimator[LanguageModelSettings, LanguageSchema]):
         network = self._network = self._build()
         frequencies = np.bincount(tokens, minlength=len(self.vocabulary)) + 0.1
         network.bias.data.copy_(torch.as_tensor(np.log(frequencies / frequencies.mean())))
+        self._nats_of_a_guess = -np.log(frequencies / frequencies.sum())
         plan = Plan("nats_per_token", weight_decay=0.25)
         return StreamObjective(
             network, tokens, validation, chosen.batch_size, self._perplexity, plan, window=chosen.window
@@ -149,6 +151,14 @@ class LanguageModel(Estimator[LanguageModelSettings, LanguageSchema]):
 
     def _perplexity(self, stretches: Stretches) -> dict[str, float]:
         return perplexity(self._expected(stretches).losses, stretches)
+
+    def _against_guessing(self, examples: Stretches | np.ndarray) -> Comparison:
+        stretches = examples if isinstance(examples, Stretches) else Stretches.covering(examples)
+        losses, guessed = self._expected(stretches).losses, vars(self).pop("_nats_of_a_guess")
+        scored = stretches.scored
+        return Comparison(
+            "loss", losses[scored], "the tokens' frequencies", guessed[stretches.tokens[scored]]
+        )
 
     def _scores(self, data: Any, targets: Any, chosen: LanguageModelSettings) -> dict[str, float]:
         return self._perplexity(self._examples(data, targets, chosen))

@@ -48,6 +48,14 @@ class Stretches:
         tokens = Ragged(np.append(np.insert(lines.values, lines.starts, END), END), lines.lengths + 1)
         return cls(tokens.values, tokens.starts, tokens.lengths, np.zeros_like(tokens.lengths))
 
+    @property
+    def scored(self) -> np.ndarray:
+        """The places of the tokens that are predicted."""
+        counts = self.lengths - self.unscored
+        return (
+            np.repeat(self.starts + self.unscored + 1, counts) + Ragged(np.empty(counts.sum()), counts).steps
+        )
+
     def batch(self, rows: np.ndarray) -> TokenBatch:
         lengths = self.lengths[rows]
         steps = np.arange(lengths.max())[:, None]

@@ -83,7 +83,7 @@ def _highest(totals: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.stack(values, 1), np.stack(places, 1)
 
 
-class Comparison:
+class Outputs:
     """Outputs beside their references. Rows of one source count once, and any of their targets is right."""
 
     def __init__(self, groups: np.ndarray, outputs: Sequence[str], targets: Sequence[str], unit: str) -> None:

@@ -20,8 +20,9 @@ from gatewise.data.text.tokens import (
 from gatewise.errors import InputError
 from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.estimator import Estimator
+from gatewise.tasks.guessing import Comparison
 from gatewise.tasks.results import Results
-from gatewise.tasks.seq2seq.decoding import Comparison, search
+from gatewise.tasks.seq2seq.decoding import Outputs, search
 from gatewise.tasks.seq2seq.features import MAX_TOKENS, PairExamples, PairSchema, encode_pairs
 from gatewise.tasks.settings import Seq2SeqSettings
 
@@ -147,20 +148,28 @@ class Seq2Seq(Estimator[Seq2SeqSettings, PairSchema]):
     def _search(self, examples: PairExamples, beams: int) -> tuple[list[str], np.ndarray]:
         return search(self._runner, examples, beams, self.target_vocabulary, self.schema["longest"])
 
+    def _compared(self, examples: PairExamples, outputs: list[str]) -> Outputs:
+        targets = [self.target_vocabulary.decode(tokens[:-1]) for tokens in examples.targets.split()]
+        return Outputs(examples.groups, outputs, targets, self.target_vocabulary.unit)
+
     def _validation_scores(self, examples: PairExamples) -> dict[str, float]:
         from gatewise.training.objective import mean_loss
 
-        targets = [self.target_vocabulary.decode(tokens[:-1]) for tokens in examples.targets.split()]
-        compared = Comparison(
-            examples.groups, self._search(examples, 1)[0], targets, self.target_vocabulary.unit
-        )
+        compared = self._compared(examples, self._search(examples, 1)[0])
         return {"loss": mean_loss(self.network, examples), "sequence_error": compared.sequence_error()}
+
+    def _against_guessing(self, examples: PairExamples) -> Comparison:
+        """The guess is the model's own outputs in another order: as fluent, but blind to the source."""
+        outputs = self._search(examples, 1)[0]
+        shuffled = [outputs[row] for row in np.random.default_rng(0).permutation(len(outputs))]
+        own, guessed = (self._compared(examples, each).token_errors() for each in (outputs, shuffled))
+        return Comparison("token error", own, "giving each source another's output", guessed)
 
     def _results(self, data: Any, targets: Any, chosen: Seq2SeqSettings) -> Results:
         """An example's error is its edits for each token of the nearest reference."""
         ((pairs, examples),) = self._with_warning([self._read(data, targets, chosen)])
         outputs, scores = self._search(examples, chosen.beam)
-        compared = Comparison(examples.groups, outputs, pairs.targets, self.target_vocabulary.unit)
+        compared = Outputs(examples.groups, outputs, pairs.targets, self.target_vocabulary.unit)
         errors, places = compared.token_errors(), map(pairs.table.where, range(len(outputs)))
         added: dict[str, Any] = {
             "actual": pairs.targets,
