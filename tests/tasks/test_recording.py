@@ -11,8 +11,10 @@ from torch import nn
 from torch.nn import functional
 
 import gatewise
+from gatewise.cells import CELLS
 from gatewise.graph.functions import tanh
 from gatewise.tasks.inference.graph import Graph, named_arrays
+from gatewise.tasks.inference.interpreter import interpreting_short_work
 from gatewise.tasks.inference.onnx_export import graph_to_onnx
 from gatewise.tasks.inference.recorder import NotRecordableError
 from gatewise.tasks.inference.recording import TorchRunner, record
@@ -161,10 +163,12 @@ def test_a_graph_gives_the_networks_results(name):
             TorchRunner(network, "cpu")("forward", *arguments),
             graph.run(recorded.weights, arguments),
         )
+        with interpreting_short_work():
+            interpreted = graph.run(recorded.weights, arguments)
         given = dict(named_arrays(graph.parameters, arguments))
         exported = session.run(None, {port.name: given[port.name] for port in graph.inputs})
-        expected, found = ([each] if graph.is_single else each for each in (expected, found))
-        for right, *others in zip(expected, found, exported, strict=True):
+        sides = ([each] if graph.is_single else each for each in (expected, found, interpreted))
+        for right, *others in zip(*sides, exported, strict=True):
             for other in others:
                 np.testing.assert_allclose(other, right, rtol=1e-5, atol=2e-6, strict=True)
 
@@ -184,3 +188,15 @@ def test_a_graph_gives_the_networks_results(name):
 def test_what_a_graph_cannot_do_is_named(function, message):
     with pytest.raises(NotRecordableError, match=message):
         record(Wrapped(function))
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_each_cell_is_interpreted_as_its_reference_runs(name):
+    layer = gatewise.nn.Recurrent(name, 8, 8, bidirectional=True, backend="reference")
+    network = Wrapped(lambda m, x, lengths, words: m.own(x[..., :8], lengths=lengths))
+    network.own = layer
+    with interpreting_short_work():
+        recorded, arguments = record(network), network.example_calls(4, 3)["forward"]
+        found = recorded("forward", *arguments)
+    for own, right in zip(found, TorchRunner(network, "cpu")("forward", *arguments), strict=True):
+        np.testing.assert_allclose(own, right, rtol=1e-4, atol=1e-5, strict=True)

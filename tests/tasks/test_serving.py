@@ -54,6 +54,14 @@ def test_every_task_predicts_scores_and_exports_without_torch(tmp_path):
     assert all((tmp_path / f"{name}.onnx").exists() for name in CONVERTED)
 
 
+def test_the_command_answers_one_row_without_loading_llvm(tmp_path):
+    trained("seq2seq").save(tmp_path / "model")
+    (tmp_path / "row.txt").write_text("120")
+    script = "import sys; sys.modules['llvmlite'] = None; from gatewise.cli import main; main()"
+    run = python(script, "predict", tmp_path / "model", tmp_path / "row.txt")
+    assert "one two zero" in run.stdout, run.stderr
+
+
 @every_task
 def test_graphs_and_onnx_files_give_the_networks_results(name, tmp_path):
     model = trained(name)

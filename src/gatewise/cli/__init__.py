@@ -1,9 +1,12 @@
 """The `gatewise` command. torch and the table readers load only once a command needs them."""
 
 import atexit
+import copy
 import gc
 import logging
 import sys
+
+import typer
 
 from gatewise.cli.commands import app
 from gatewise.cli.export import export
@@ -31,7 +34,9 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     try:
         with naming_extras("tasks"):
-            app(arguments, prog_name="gatewise", windows_expand_args=False)
+            _app_for(sys.argv[1:] if arguments is None else arguments)(
+                arguments, prog_name="gatewise", windows_expand_args=False
+            )
     except (InputError, MissingExtraError) as error:
         _fail(str(error))
     except MemoryError:
@@ -39,6 +44,15 @@ def main(arguments: list[str] | None = None) -> None:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+def _app_for(arguments: list[str]) -> typer.Typer:
+    """typer prepares every option of every command, and those of training are most of them."""
+    if arguments[:1] not in (["predict"], ["evaluate"], ["generate"]):
+        return app
+    lean = copy.copy(app)
+    lean.registered_groups = []
+    return lean
 
 
 def _fail(message: str) -> None:

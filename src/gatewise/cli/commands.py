@@ -200,13 +200,16 @@ def predict(
     if output is not None:
         check_output(output, [model, data])
         check_replaces_no_model(output)
-    content = load_estimator(model, device).predict_chunks(data, output, **given(options))
-    if output is not None:
-        write_atomically(output, content)
-        say(f"wrote {output}")
-    else:
-        for chunk in content:
-            typer.echo(printable(chunk.decode()) if sys.stdout.isatty() else chunk, nl=False)
+    from gatewise.tasks.inference.interpreter import interpreting_short_work
+
+    with interpreting_short_work():
+        content = load_estimator(model, device).predict_chunks(data, output, **given(options))
+        if output is not None:
+            write_atomically(output, content)
+            say(f"wrote {output}")
+        else:
+            for chunk in content:
+                typer.echo(printable(chunk.decode()) if sys.stdout.isatty() else chunk, nl=False)
 
 
 @app.command()

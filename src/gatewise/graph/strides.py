@@ -1,6 +1,7 @@
 """Strided views, as in NumPy: element (i, j, ...) lies at offset + i * strides[0] + j * strides[1] + ..."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -179,6 +180,7 @@ class Slicing(NamedTuple):
     sizes: Shape
 
 
+@lru_cache(maxsize=1024)
 def as_slicing(view: Strided, base_size: int) -> Slicing | None:
     """None for a view that takes a table of positions, such as a sliding window or a reversal."""
     moving = [axis for axis in view.memory_order() if view.strides[axis]]

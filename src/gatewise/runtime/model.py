@@ -5,22 +5,23 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gatewise.backends.cpu.stream.array_layout import MAX_ARRAYS, MAX_AXES
-from gatewise.backends.cpu.stream.program import InputSpec, StreamProgram
-from gatewise.backends.cpu.target import KernelConfig, Storage
 from gatewise.errors import InputError, ModelFileError
 from gatewise.graph.evaluate import with_numpy
 from gatewise.graph.node import Node, walk
 from gatewise.graph.ops import Op
-from gatewise.graph.passes.lowering import lower
 from gatewise.graph.step import Step
 from gatewise.outputs import StrPath
 from gatewise.runtime import migration, stored_graph
 from gatewise.runtime.modelfile import ModelFile, interpreting
+
+if TYPE_CHECKING:
+    from gatewise.backends.cpu.stream.program import StreamProgram
+    from gatewise.backends.cpu.target import KernelConfig
 
 KIND = "network"
 PRECISIONS = ("float32", "float16", "int8")
@@ -179,8 +180,13 @@ class Model:
         """Of nodes that depend on the weights alone."""
         return with_numpy(nodes, lambda node: self.weights[node.name].reshape(node.shape))
 
-    def packed(self, config: KernelConfig, precision: str) -> tuple[StreamProgram, np.ndarray]:
+    def packed(self, config: "KernelConfig", precision: str) -> tuple["StreamProgram", np.ndarray]:
         """What a streaming kernel is made from, and the weights as that reads them."""
+        # These load LLVM, which a task that only names this class may never need.
+        from gatewise.backends.cpu.stream.program import InputSpec, StreamProgram
+        from gatewise.backends.cpu.target import Storage
+        from gatewise.graph.passes.lowering import lower
+
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
         lowered = lower(self.step)

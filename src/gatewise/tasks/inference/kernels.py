@@ -7,15 +7,14 @@ from functools import lru_cache
 import numpy as np
 
 from gatewise.backends.batch import Batch
-from gatewise.backends.cpu.sequence.arguments import Pass
 from gatewise.graph.evaluate import with_numpy
 from gatewise.graph.library import activations
-from gatewise.graph.node import leaf
+from gatewise.graph.node import Node, leaf
 from gatewise.graph.ops import PER_SEQUENCE, Op
-from gatewise.graph.passes.lowering import lower
 from gatewise.graph.step import Step
 from gatewise.graph.symbol import Symbol
 from gatewise.runtime import stored_graph
+from gatewise.tasks.inference.interpreter import interpret, is_short
 from gatewise.tasks.inference.parallel import thread_count
 
 Array = np.ndarray
@@ -58,43 +57,54 @@ def _readable(array: Array | None, size: int) -> Array:
 
 
 def _run(step: Step, directions: int, lengths: Array | None, arrays: Sequence[Array | None]) -> list[Array]:
-    # LLVM is loaded only once a layer runs.
-    from gatewise.backends.cpu.sequence.kernel import program
-
     states, inputs, parameters = len(step.states), len(step.inputs), len(step.parameters)
     if directions not in (1, 2) or not inputs or len(arrays) != states + inputs + directions * parameters:
         raise ValueError("a recurrent layer is not given what its step takes")
     steps, rows = np.shape(arrays[states])[:2]  # type: ignore[arg-type]
-    batch = Batch.padded((steps, rows), False, [steps] * rows if lengths is None else lengths.tolist())
+    lengths = np.full(rows, steps) if lengths is None else lengths
+    batch = Batch.padded((steps, rows), False, lengths.tolist())
     initial = [
-        None if own is None else _readable(own, directions * rows * node.size)
-        for own, node in zip(arrays, step.states, strict=False)
+        np.full((directions, rows, node.size), value, np.float32)
+        if own is None
+        else _readable(own, directions * rows * node.size).reshape(directions, rows, node.size)
+        for own, node, value in zip(arrays, step.states, step.initial, strict=False)
     ]
     sequences = [
         _readable(own, node.size * (rows if node.op in PER_SEQUENCE else batch.slots))
         for own, node in zip(arrays[states:], step.inputs, strict=False)
     ]
-    lowered, leaves = lower(step), []
-    for direction in range(directions):
-        given = zip(step.parameters, arrays[states + inputs + direction * parameters :], strict=False)
-        weights = {node: _readable(own, node.size).reshape(node.shape) for node, own in given}
-        folded = zip(
-            with_numpy(lowered.expressions, weights.__getitem__), lowered.step.parameters, strict=True
-        )
-        leaves += [*sequences, *(_readable(own, node.size) for own, node in folded)]
+    given = iter(arrays[states + inputs :])
+    weights = [
+        {node: _readable(next(given), node.size).reshape(node.shape) for node in step.parameters}
+        for _ in range(directions)
+    ]
+    if batch.row_steps and not is_short(step, directions * steps, rows):
+        return _launch(step, batch, initial, sequences, weights)
+    runs = [
+        interpret(step, lengths, sequences, [state[way] for state in initial], own, reverse=way == 1)
+        for way, own in enumerate(weights)
+    ]
+    results, outputs = list(zip(*runs, strict=True)), len(step.outputs)
+    return [*(np.concatenate(both, 2) for both in results[:outputs]), *map(np.stack, results[outputs:])]
 
+
+def _launch(
+    step: Step, batch: Batch, initial: list[Array], sequences: list[Array], weights: list[dict[Node, Array]]
+) -> list[Array]:
+    from gatewise.backends.cpu.sequence.arguments import Pass
+    from gatewise.backends.cpu.sequence.kernel import program
+    from gatewise.graph.passes.lowering import lower
+
+    lowered, directions, leaves = lower(step), len(weights), []
+    for own in weights:
+        folded = zip(with_numpy(lowered.expressions, own.__getitem__), lowered.step.parameters, strict=True)
+        leaves += [*sequences, *(_readable(weight, node.size) for weight, node in folded)]
     allocate = np.zeros if batch.has_padding else np.empty
-    outputs = [allocate((steps, rows, directions * node.size), np.float32) for node in step.outputs]
-    finals = [np.empty((directions, rows, node.size), np.float32) for node in step.states]
-    if batch.row_steps:
-        compiled = program(lowered.step, 4)
-        words = [
-            0 if own is None else own.ctypes.data for own in (None, *outputs, *finals, *initial, *leaves)
-        ]
-        compiled.kernel(batch, Pass.INFERENCE).bound(compiled.partition(batch, directions, thread_count()))(
-            words
-        )
-    else:
-        for final, own, value in zip(finals, initial, step.initial, strict=True):
-            final[...] = value if own is None else own.reshape(final.shape)
-    return outputs + finals
+    results = [allocate((*batch.shape, directions * node.size), np.float32) for node in step.outputs]
+    results += map(np.empty_like, initial)
+    compiled = program(lowered.step, 4)
+    kernel = compiled.kernel(batch, Pass.INFERENCE).bound(
+        compiled.partition(batch, directions, thread_count())
+    )
+    kernel([0, *(own.ctypes.data for own in (*results, *initial, *leaves))])
+    return results

@@ -12,7 +12,6 @@ from gatewise.errors import InputError
 from gatewise.outputs import StrPath
 from gatewise.runtime.model import Model
 from gatewise.runtime.modelfile import ModelFile, interpreting
-from gatewise.runtime.stream import ModelStream
 
 MAX_LENGTH = 10_000_000
 _MOST_SEARCH_STEPS = 2000
@@ -25,6 +24,8 @@ class Writer:
     """Writer.load("model.safetensors").generate("Once upon")"""
 
     def __init__(self, network: Model, vocabulary: Vocabulary) -> None:
+        from gatewise.runtime.stream import ModelStream
+
         if network.vocabulary != len(vocabulary) or network.output_size != len(vocabulary):
             raise ValueError("its vocabulary and its network differ in size")
         self._stream, self._vocabulary = ModelStream(network), vocabulary
