@@ -43,7 +43,7 @@ def test_any_blocks_give_the_text_of_the_whole(path, rate, cuts, trimmed):
 def test_the_stream_gives_the_networks_scores():
     model = trained("transcriber")
     ((_, batch),) = model.batches([(melody("do re mi"), 8000)], ["do re mi"])
-    streamed = gatewise.Stream(model).run(batch.frames.reshape(10, 1, -1).numpy())
+    streamed = gatewise.Stream(model).run(batch.frames.reshape(-1, 1, 120).numpy())
     torch.testing.assert_close(torch.from_numpy(streamed), model.network(batch)[0], rtol=1e-5, atol=1e-5)
 
 

@@ -10,6 +10,7 @@ import typer
 
 from gatewise.cli.commands import app
 from gatewise.cli.export import export
+from gatewise.cli.listen import listen
 from gatewise.cli.pages import inspect, lab
 from gatewise.cli.terminal import NoticeHandler, say, write_utf8
 from gatewise.errors import InputError
@@ -17,6 +18,7 @@ from gatewise.extras import MissingExtraError, naming_extras
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
+app.command()(listen)
 app.command()(export)
 app.command()(inspect)
 app.command()(lab)

@@ -130,6 +130,9 @@ OPTIONS = {
     "distribution": Option("The forecast's distribution.", choices=("student-t", "negative-binomial")),
     "samples": Option("Sample paths for each forecast.", int, within=(2, 10_000), per_call=True),
     "beam": Option("Hypotheses kept while decoding.", int, within=(1, 64), per_call=True),
+    "word_times": Option(
+        "For a transcriber: a row for each word, with its time.", bool, transient=True, per_call=True
+    ),
     "unidirectional": Option("Read forwards only, so that the model can stream.", bool),
 }
 for _name in ("cell", "hidden_size", "layers", "unit", "source_unit", "unidirectional", "distribution"):
@@ -307,7 +310,9 @@ class TranscriberSettings(Settings):
     hidden_size: int = 128
     layers: int = 2
     dropout: float = 0.2
+    learning_rate: float = 0.004
     audio: str | None = None
     target: str | None = None
     unit: str | None = None
     unidirectional: bool = False
+    word_times: bool = False

@@ -168,19 +168,11 @@ class Seq2SeqView(TaskView):
 class TranscriberView(TaskView):
     def __init__(self, model: Any, data: Any, targets: Any, chosen: Any) -> None:
         super().__init__(model, data, targets, chosen)
-        signals, self.actual = model._read_transcribed(data, targets, chosen)
-        self.examples, self.predicted = (
-            SpeechExamples(signals.frames, model.vocabulary.encode(self.actual)),
-            model._transcripts(signals.frames),
-        )
-        self.badness = np.array(
-            [
-                error_rate([[actual]], [heard])
-                for actual, heard in zip(self.actual, self.predicted, strict=True)
-            ]
-        )
+        results = model._results(data, targets, chosen)
+        self.examples, self.badness = results.examples, results.errors
+        self.actual, self.predicted = results.actual, results.predicted
         wrong = [row for row in self.worst() if self.badness[row] > 0]
-        errors = [[signals.table.where(row), self.actual[row], self.predicted[row]] for row in wrong]
+        errors = [[results.inputs[row], self.actual[row], self.predicted[row]] for row in wrong]
         self.pictures = [table_picture("Worst errors", ["Sound", "Actual", "Heard"], errors, examples=wrong)]
 
     def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:

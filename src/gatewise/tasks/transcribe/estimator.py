@@ -1,245 +1,238 @@
-"""`gatewise.Transcriber`: sound to text with connectionist temporal classification (Graves et al. 2006)."""
+"""`gatewise.Transcriber`: sound to words and their times."""
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 from unicodedata import normalize
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
 
-from gatewise.capture.torch.chains import to_model
 from gatewise.data.ragged import Ragged
-from gatewise.data.signal.audio import FRAMES_A_SECOND, MELS
+from gatewise.data.signal.audio import FRAMES_A_SECOND
 from gatewise.data.signal.signals import Signals, read_signals
 from gatewise.data.splitting import hold_out
 from gatewise.data.table import columns
 from gatewise.data.table.table import Table
 from gatewise.data.text.texts import texts_of
-from gatewise.data.text.tokens import END, Vocabulary, count_tokens, learn_vocabulary, vocabulary_of
+from gatewise.data.text.tokens import (
+    Vocabulary,
+    count_tokens,
+    extended_vocabulary,
+    learn_vocabulary,
+    vocabulary_of,
+)
 from gatewise.errors import InputError
 from gatewise.runtime.model import Model, UnsupportedError
 from gatewise.tasks.estimator import Estimator
-from gatewise.tasks.layers import dropout
-from gatewise.tasks.scores import error_rate
+from gatewise.tasks.guessing import Comparison
+from gatewise.tasks.results import Results
 from gatewise.tasks.settings import TranscriberSettings
-from gatewise.tasks.signal.network import FEWEST_HELD_OUT, MAX_SCALED, SOUND_STRIDE, SignalEncoder
-from gatewise.tasks.transcribe.listener import Listener, collapsed
-from gatewise.training.objective import Loss, Network, Objective, Plan, epochs_for, in_batches
+from gatewise.tasks.signal.features import FEWEST_HELD_OUT
+from gatewise.tasks.transcribe import decoding, features
+from gatewise.tasks.transcribe.decoding import Word, transcript
+from gatewise.tasks.transcribe.features import SpeechExamples, SpeechSchema
+from gatewise.tasks.transcribe.listener import Listener
+
+if TYPE_CHECKING:
+    from gatewise.tasks.transcribe.network import SpeechNetwork
+    from gatewise.training.objective import Objective
 
 log = logging.getLogger("gatewise")
 
 _TRANSCRIPT_NAMES = ({"text", "transcript", "transcription", "sentence", "نص", "النص"}, {"target", "label"})
+# The usual labels of keyword data for sounds in which nothing is to be heard.
+_NO_WORDS = ("_background_noise_", "_silence_", "_unknown_")
 # Whole words are the tokens only if each was said at least this often.
 _FEWEST_USES_OF_A_WORD = 10
+_SOUNDS_TO_MEASURE = 300
 
 
-class SpeechBatch(NamedTuple):
-    frames: Tensor  # (T, B, MELS)
-    lengths: Tensor  # (B,)
-    tokens: Tensor  # all the transcripts, end to end
-    token_counts: Tensor  # (B,)
+class Transcriber(Estimator[TranscriberSettings, SpeechSchema]):
+    """Writes down the words in a sound. `options` are those of `gatewise train transcribe`.
 
-
-@dataclass(frozen=True)
-class SpeechExamples:
-    frames: Ragged
-    tokens: Ragged
-
-    @property
-    def lengths(self) -> np.ndarray:
-        return self.frames.lengths
-
-    def take(self, rows: np.ndarray) -> "SpeechExamples":
-        return SpeechExamples(self.frames.take(rows), self.tokens.take(rows))
-
-    def batch(self, rows: np.ndarray) -> SpeechBatch:
-        frames, tokens = self.frames.take(rows), self.tokens.take(rows)
-        return SpeechBatch(
-            *map(torch.as_tensor, (frames.padded(), frames.lengths, tokens.values, tokens.lengths))
-        )
-
-
-class SpeechNetwork(Network):
-    def __init__(self, schema: dict[str, Any], vocabulary_size: int, settings: Any) -> None:
-        super().__init__()
-        self.encoder = SignalEncoder(
-            schema["layout"], schema["stride"], settings, not settings.unidirectional
-        )
-        self.output = nn.Linear(self.encoder.recurrent.output_size, vocabulary_size)
-
-    def forward(self, batch: SpeechBatch) -> tuple[Tensor, Tensor]:
-        """The scores of the blank and of each token, (steps, B, vocabulary), and the steps of each row."""
-        states, steps = self.encoder(batch.frames, batch.lengths)
-        return self.output(dropout(states, self.encoder.noise, self.training)), steps
-
-    def loss(self, batch: SpeechBatch) -> Loss:
-        scores, steps = self(batch)
-        # A sound that was sped up may have become too short for its transcript; it then counts for nothing.
-        total = functional.ctc_loss(
-            scores.float().log_softmax(2),
-            batch.tokens,
-            steps,
-            batch.token_counts,
-            END,
-            "sum",
-            zero_infinity=True,
-        )
-        return Loss(total, batch.token_counts.clamp(min=1).sum().item())
-
-
-class _Stacked(nn.Module):
-    """Scales a step of stacked frames, as `SignalEncoder` does before it stacks them."""
-
-    def __init__(self, encoder: SignalEncoder) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(encoder.scaling.mean.repeat(encoder.stride))
-        self.deviation = nn.Buffer(encoder.scaling.deviation.repeat(encoder.stride))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) / self.deviation).clamp(-MAX_SCALED, MAX_SCALED)
-
-
-class Transcriber(Estimator):
-    """model = Transcriber().fit("train.csv")     # a table of paths and transcripts; or fit(paths, texts)
-
-    model.predict(["call.wav"])       # ["two"]; a sound may also be (samples, rate)
-    model.evaluate("test.csv")        # {"wer": ..., "cer": ...}
+    Example:
+        model = Transcriber().fit("train.csv")  # a table of paths and transcripts; or fit(paths, texts)
+        model.predict(["call.wav"])             # ["two"]; a sound may also be (samples, rate)
+        model.evaluate("test.csv")              # {"wer": ..., "cer": ...}
     """
 
-    kind, settings_type = "transcriber", TranscriberSettings
+    kind, settings_type, main_score = "transcriber", TranscriberSettings, "-wer"
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return vocabulary_of(self.schema["vocabulary"])
 
     def listener(self, rate: int) -> Listener:
-        """Transcribes sound of this sample rate block by block. It needs a unidirectional model."""
-        return Listener(
-            self.causal_network(), self.schema, self.network.encoder.scaling.mean.numpy(force=True), rate
-        )
+        """Hears sound of this sample `rate` block by block. It needs a unidirectional model.
+
+        Example:
+            words = model.listener(16000).hear(block)
+        """
+        mean_frame = self.network.encoder.scaling.mean.numpy(force=True)
+        return Listener(self.causal_network(), self.schema, mean_frame, rate)
 
     def causal_network(self) -> Model:
-        """From `stride` log-mel frames, end to end, to the scores of the blank and of each token."""
-        encoder = self.network.encoder
+        """From `stride` log-mel frames, end to end, to the scores of the blank and of each token.
+
+        Example:
+            stream = gatewise.Stream(model.causal_network())
+        """
         if not self.settings.unidirectional:
             raise UnsupportedError(
                 "this Transcriber reads each sound in both directions; train with --unidirectional to stream"
             )
-        chain = [_Stacked(encoder), encoder.entry, nn.GELU(), encoder.recurrent, self.network.output]
-        return to_model(chain, encoder.stride * MELS)
+        return self.network.causal()
 
-    def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> Objective:
+    def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> "Objective":
+        from gatewise.tasks.transcribe.network import SceneObjective
+        from gatewise.tasks.transcribe.scenes import SceneMaker
+        from gatewise.training.objective import Plan, epochs_for
+
         signals, texts = self._read_transcribed(data, targets, self.settings)
+        examples = self._learn_schema(signals, texts)
+        minutes = len(signals.frames.values) / FRAMES_A_SECOND / 60
+        log.info("%s sounds, %.1f minutes, as %ss", f"{len(texts):,}", minutes, self.settings.unit)
+        held = hold_out(range(len(texts)), None, rng, FEWEST_HELD_OUT, 500) & (valid is None)
+        training = examples.take(np.flatnonzero(~held)).with_background_cut()
+        validation = examples.take(np.flatnonzero(held)) if valid is None else self._given_validation(valid)
+        count = len(training.frames)
+        batch_size = self.settings.batch_size or int(np.clip(count // 36, 4, 32))
+        settings = self.settings = self.settings.filled(
+            batch_size=batch_size, epochs=epochs_for(2500, count, batch_size, 20, 300)
+        )
+        strength = min(settings.dropout / TranscriberSettings.dropout, 1.5)
+        scenes = SceneMaker(
+            training, self.vocabulary, signals.layout["rate"], settings.unidirectional, strength
+        )
+        network, sample = self._build(), rng.permutation(count)[:_SOUNDS_TO_MEASURE]
+        network.measure(np.concatenate([scene.frames for scene in scenes.scenes(sample, rng)]))
+        return SceneObjective(
+            network,
+            training,
+            validation,
+            batch_size,
+            lambda examples: decoding.error_rates(*self._actual_and_predicted(examples)),
+            Plan("cer"),
+            scenes=scenes,
+            when_trained=lambda: self._measure_delay(training.take(sample)),
+        )
+
+    def _learn_schema(self, signals: Signals, texts: list[str]) -> SpeechExamples:
         if not any(texts):
             raise InputError(f"every transcript in {signals.table.source} is empty")
+        earlier = self._earlier.schema if self._earlier else None
         is_closed = min(count_tokens(texts, "word").values()) >= _FEWEST_USES_OF_A_WORD
-        count = len(texts)
-        settings = self.settings.filled(
-            unit="word" if is_closed else "char", batch_size=int(np.clip(count // 40, 4, 32))
-        )
-        self.settings = settings.filled(epochs=epochs_for(4000, count, settings.batch_size, 20, 300))
+        self.settings = self.settings.filled(unit="word" if is_closed else "char")
+        unit = str(self.settings.unit)
+        learnt = learn_vocabulary([*texts, " "], unit, 512 if unit == "subword" else None)
+        vocabulary = extended_vocabulary(earlier["vocabulary"] if earlier else None, learnt)
+        tokens = vocabulary_of(vocabulary).encode(texts)
+        stride = features.widest_stride(signals.frames, tokens, signals.table)
         self.schema = {
             "layout": signals.layout,
             "target": columns.name_of(signals.table, next(iter(signals.targets), None)),
-            "vocabulary": learn_vocabulary(texts, settings.unit, 512 if settings.unit == "subword" else None),
+            "vocabulary": vocabulary,
+            "stride": earlier["stride"] if earlier else stride,
+            "tail": features.RESPONSE_FRAMES,
         }
-        examples = SpeechExamples(signals.frames, self.vocabulary.encode(texts))
-        self.schema["stride"] = _widest_stride(examples, signals.table)
-        log.info(
-            "%s sounds, %.1f minutes, as %ss",
-            f"{count:,}",
-            len(signals.frames.values) / FRAMES_A_SECOND / 60,
-            settings.unit,
-        )
-        held = hold_out(range(count), None, rng, FEWEST_HELD_OUT, 500) & (valid is None)
-        training, network = examples.take(np.flatnonzero(~held)), self._build()
-        network.encoder.scaling.measure(training.frames.values)
-        validation = examples.take(np.flatnonzero(held)) if valid is None else self._given_validation(valid)
-        return Objective(
-            network, training, validation, settings.batch_size, self._validation_scores, Plan("cer")
-        )
+        if cepstra := earlier.get("cepstra") if earlier else features.CEPSTRA:
+            self.schema["cepstra"] = cepstra
+        return SpeechExamples.of(signals.frames, tokens, self.schema)
 
-    def _build(self) -> SpeechNetwork:
+    def _measure_delay(self, examples: SpeechExamples) -> None:
+        middles = features.loud_spans(examples.frames).mean(axis=1) / FRAMES_A_SECOND
+        heard = zip(self._words(examples.frames), middles, strict=True)
+        delays = [(words[0].time + words[-1].time) / 2 - middle for words, middle in heard if words]
+        self.schema["delay"] = round(float(np.median(delays or [0])), 2)
+
+    def _check_schema(self) -> None:
+        features.check_schema(self.schema)
+
+    def _build(self) -> "SpeechNetwork":
+        from gatewise.tasks.transcribe.network import SpeechNetwork
+
         return SpeechNetwork(self.schema, len(self.vocabulary), self.settings)
 
-    def _read_transcribed(self, data: Any, given: Any, chosen: Any) -> tuple[Signals, list[str]]:
+    def _read_transcribed(
+        self, data: Any, given: Any, chosen: TranscriberSettings
+    ) -> tuple[Signals, list[str]]:
+        schema = (self._earlier or self).schema
+
         def find_transcripts(table: Table, taken: list[int | None]) -> list[int]:
             if given is not None:
                 return []
-            column = columns.find(table, chosen.target, self.schema.get("target"), _TRANSCRIPT_NAMES, *taken)
-            return [
-                columns.only(
-                    table,
-                    columns.others(table, *taken) if column is None else [column],
-                    "transcripts",
-                    "--target",
-                )
-            ]
+            column = columns.find(table, chosen.target, schema.get("target"), _TRANSCRIPT_NAMES, *taken)
+            found = columns.others(table, *taken) if column is None else [column]
+            return [columns.only(table, found, "transcripts", "--target")]
 
         signals = read_signals(
-            data, self._reading(chosen), self.schema.get("layout", {}), find_transcripts, "transcript"
+            data, self._reading(chosen), schema.get("layout", {}), find_transcripts, "transcript"
         )
         if not signals.layout.get("rate"):
             raise InputError("a Transcriber takes sound: paths to files, or (samples, rate) for each")
         if given is None:
-            texts = texts_of(signals.table, signals.targets[0])
+            cells = texts_of(signals.table, signals.targets[0])
         else:
-            texts = texts_of(Table.from_columns({"sounds": signals.table.positions, "transcripts": given}), 1)
-        return signals, [" ".join(normalize("NFC", text).split()) for text in texts.to_list()]
+            cells = texts_of(Table.from_columns({"sounds": signals.table.positions, "transcripts": given}), 1)
+        texts = (" ".join(normalize("NFC", text).split()) for text in cells.to_list())
+        # A model of format 1 may have learnt such a label as a word.
+        unspoken = set(_NO_WORDS) - set(schema.get("vocabulary", {}).get("tokens", []))
+        return signals, ["" if text in unspoken else text for text in texts]
 
-    def _examples(self, data: Any, targets: Any, chosen: Any) -> SpeechExamples:
+    def _examples(self, data: Any, targets: Any, chosen: TranscriberSettings) -> SpeechExamples:
         signals, texts = self._read_transcribed(data, targets, chosen)
-        return SpeechExamples(signals.frames, self.vocabulary.encode(texts))
+        return SpeechExamples.of(signals.frames, self.vocabulary.encode(texts), self.schema)
 
-    def _transcripts(self, frames: Ragged) -> list[str]:
-        """The likeliest token at each step, without blanks and repeats."""
-        texts = [""] * len(frames)
-        for rows, batch in in_batches(SpeechExamples(frames, Ragged.of([[]] * len(frames)))):
-            scores, steps = self.network(batch)
-            for row, best, count in zip(rows, scores.argmax(2).T.tolist(), steps.tolist(), strict=True):
-                texts[row] = collapsed(best[:count], self.vocabulary)
-        return texts
+    def _words(self, frames: Ragged) -> list[list[Word]]:
+        examples = SpeechExamples.of(frames, None, self.schema)
+        return decoding.heard_words(self._runner, examples, self.schema, self.vocabulary)
 
-    def _validation_scores(self, examples: SpeechExamples) -> dict[str, float]:
-        return _error_rates(
-            list(map(self.vocabulary.decode, examples.tokens.split())), self._transcripts(examples.frames)
+    def _actual_and_predicted(self, examples: SpeechExamples) -> tuple[list[str], list[str]]:
+        actual = list(map(self.vocabulary.decode, examples.tokens.split()))
+        return actual, list(map(transcript, self._words(examples.frames)))
+
+    def _against_guessing(self, examples: SpeechExamples) -> Comparison:
+        return decoding.against_guessing(*self._actual_and_predicted(examples), self.settings.unit == "word")
+
+    def _results(self, data: Any, targets: Any, chosen: TranscriberSettings) -> Results:
+        """A sound's error is its character error rate, and its confidence that of its least sure word."""
+        signals, actual = self._read_transcribed(data, targets, chosen)
+        heard = self._words(signals.frames)
+        predicted = list(map(transcript, heard))
+        added: dict[str, Any] = {
+            "actual": actual,
+            "prediction": predicted,
+            "word_errors": decoding.edits(actual, predicted, True),
+        }
+        return Results(
+            scores=decoding.error_rates(actual, predicted),
+            examples=SpeechExamples.of(signals.frames, self.vocabulary.encode(actual), self.schema),
+            inputs=list(map(signals.table.where, range(len(actual)))),
+            actual=actual,
+            predicted=predicted,
+            errors=decoding.edits(actual, predicted, False) / np.maximum(list(map(len, actual)), 1),
+            table=lambda: signals.table.with_columns(added),
+            confidences=np.array([min((word.probability for word in own), default=1.0) for own in heard]),
         )
 
-    def _scores(self, data: Any, targets: Any, chosen: Any) -> dict[str, float]:
-        signals, texts = self._read_transcribed(data, targets, chosen)
-        return _error_rates(texts, self._transcripts(signals.frames))
-
-    def _predictions(self, data: Any, chosen: Any) -> list[str]:
-        return self._transcripts(read_signals(data, self._reading(chosen), self.schema["layout"]).frames)
-
-    def _tables(self, data: Any, chosen: Any) -> Iterator[Table]:
+    def _heard(self, data: Any, chosen: TranscriberSettings) -> tuple[Table, list[list[Word]]]:
         signals = read_signals(data, self._reading(chosen), self.schema["layout"])
-        yield signals.table.with_columns({"prediction": self._transcripts(signals.frames)})
+        return signals.table, self._words(signals.frames)
 
+    def _predictions(self, data: Any, chosen: TranscriberSettings) -> list[str] | list[list[Word]]:
+        _, heard = self._heard(data, chosen)
+        return heard if chosen.word_times else list(map(transcript, heard))
 
-def _error_rates(truth: list[str], outputs: list[str]) -> dict[str, float]:
-    return {
-        "wer": error_rate([[text.split()] for text in truth], [text.split() for text in outputs]),
-        "cer": error_rate([[text] for text in truth], outputs),
-    }
-
-
-def _widest_stride(examples: SpeechExamples, table: Table) -> int:
-    """The most frames in a step that leave a step for each token, and a blank between repeated ones."""
-    tokens = examples.tokens
-    is_repeat = (tokens.values == np.roll(tokens.values, 1)) & (tokens.steps > 0)
-    needed = tokens.lengths + np.bincount(tokens.rows[is_repeat], minlength=len(tokens))
-    for stride in range(SOUND_STRIDE, 0, -1):
-        is_short = -(-examples.lengths // stride) < needed
-        if not is_short.any():
-            return stride
-    row = int(is_short.argmax())
-    raise InputError(
-        f"{table.where(row)}: the transcript needs {needed[row]} frames, and its sound has only "
-        f"{examples.lengths[row]}; correct it or remove the row"
-    )
+    def _tables(self, data: Any, chosen: TranscriberSettings) -> Iterator[Table]:
+        table, heard = self._heard(data, chosen)
+        if not chosen.word_times:
+            yield table.with_columns({"prediction": list(map(transcript, heard))})
+            return
+        words = [word for own in heard for word in own]
+        added: dict[str, Any] = {
+            "prediction": [word.text for word in words],
+            "time": [word.time for word in words],
+            "probability": [word.probability for word in words],
+        }
+        yield table.take(np.repeat(np.arange(len(heard)), list(map(len, heard)))).with_columns(added)
