@@ -44,8 +44,11 @@ def measure(model, folder, noise, rate):
     return {
         "wer on clips": model.evaluate(folder / "test")["wer"],
         "in the stream": Levenshtein.distance(said, [word.text for word in words]) / len(said),
-        "with noise 10 dB down": Levenshtein.distance(said, [w.text for w in heard(model, noisy, rate)]) / len(said),
-        "times inside a clip": np.mean([((starts <= word.time) & (word.time <= ends)).any() for word in words]),
+        "with noise 10 dB down": Levenshtein.distance(said, [w.text for w in heard(model, noisy, rate)])
+        / len(said),
+        "times inside a clip": np.mean(
+            [((starts <= word.time) & (word.time <= ends)).any() for word in words]
+        ),
         "false words a minute in noise": len(heard(model, noise, rate)) / (len(noise) / rate / 60),
         "in 10 minutes of silence": len(heard(model, np.zeros(600 * rate, np.float32), rate)),
         "share of a core": load,
@@ -63,7 +66,9 @@ def main():
         model = gatewise.Transcriber(unidirectional=True, seed=seed).fit(arguments.folder / "train")
         figures = {"core-seconds to train": time.process_time() - started}
         figures |= measure(model, arguments.folder, *soundfile.read(arguments.noise))
-        print(f"seed {seed}:", "; ".join(f"{name} {value:.3g}" for name, value in figures.items()), flush=True)
+        print(
+            f"seed {seed}:", "; ".join(f"{name} {value:.3g}" for name, value in figures.items()), flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -51,7 +51,8 @@ def test_words_in_a_stream_come_promptly_and_with_their_times(spotter):
         for word in listener.hear(block):
             assert index / 10 - word.time < 0.7
             heard.append(word)
-    assert [word.text for word in heard] == said and not listener.hear(last=True)
+    assert [word.text for word in heard] == said
+    assert not listener.hear(last=True)
     np.testing.assert_allclose([word.time for word in heard], 0.25 + 2 * np.arange(20), atol=0.1)
     (whole,) = spotter.predict([(samples, RATE)], word_times=True)
     assert [word[:2] for word in whole] == [word[:2] for word in heard]
@@ -79,9 +80,11 @@ def test_the_commands_give_a_line_for_each_word(spotter, tmp_path, capsys, monke
 
     status, printed = listen((samples * 32768).astype("<i2").tobytes())
     lines = [line.split("\t") for line in printed.out.splitlines()]
-    assert not status and [(float(time), text) for time, text, _ in lines] == rows["time", "prediction"].rows()
+    assert not status
+    assert [(float(time), text) for time, text, _ in lines] == rows["time", "prediction"].rows()
     status, printed = listen((tmp_path / "sounds/1.wav").read_bytes())
-    assert status == 1 and "--word-times" in printed.err
+    assert status == 1
+    assert "--word-times" in printed.err
 
 
 @pytest.mark.parametrize("unit", ["word", "char", "subword"])
@@ -103,17 +106,25 @@ def test_decoding_in_any_blocks_merges_repeats_and_drops_blanks(unit):
 @settings(max_examples=25)
 @given(st.lists(st.text("ab", max_size=8), min_size=1, max_size=5), st.booleans(), st.sampled_from([0, 1.5]))
 def test_the_windows_of_a_scene_always_have_room_for_its_tokens(texts, is_causal, strength):
-    rng, vocabulary = np.random.default_rng(len("".join(texts))), vocabulary_of(learn_vocabulary(["a b"], "char"))
+    rng, vocabulary = (
+        np.random.default_rng(len("".join(texts))),
+        vocabulary_of(learn_vocabulary(["a b"], "char")),
+    )
     tokens = vocabulary.encode(texts)
-    frames = Ragged.of([rng.normal(-12, 3, (3 * steps + 1, 40)) for steps in fewest_steps(tokens)], np.float32)
+    frames = Ragged.of(
+        [rng.normal(-12, 3, (3 * steps + 1, 40)) for steps in fewest_steps(tokens)], np.float32
+    )
     maker = SceneMaker(SpeechExamples(frames, tokens, 3, 30), vocabulary, RATE, is_causal, strength)
     scenes = maker.scenes(np.arange(len(texts)), rng)
-    assert sorted(" ".join(vocabulary.decode(scene.tokens) for scene in scenes).split()) == sorted(filter(None, texts))
+    assert sorted(" ".join(vocabulary.decode(scene.tokens) for scene in scenes).split()) == sorted(
+        filter(None, texts)
+    )
     for scene in scenes:
         left, previous = list(scene.tokens), None
         for is_open in scene.windows:
             previous = left.pop(0) if left and is_open and left[0] != previous else None
-        assert not left and np.isfinite(scene.frames).all()
+        assert not left
+        assert np.isfinite(scene.frames).all()
 
 
 def test_the_loss_is_that_of_the_paths_inside_the_windows(spotter):
@@ -130,3 +141,11 @@ def test_a_run_that_learns_nothing_says_so(caplog):
     sounds = [(clip("stop", seed), RATE) for seed in range(24)]
     gatewise.Transcriber(hidden_size=16, epochs=1, unidirectional=True).fit(sounds, ["yes", "no"] * 12)
     assert "no better than guessing: its word error rate on its training data" in caplog.text
+
+
+def test_a_model_goes_on_with_a_new_word(spotter):
+    words = ["stop", "go"] * 6
+    sounds = [(clip(word) if word in WORDS else np.pad(melody("re do"), 1200), RATE) for word in words]
+    model = untrained("transcriber", epochs=1, learning_rate=1e-6)[0].fit(sounds, words, start_from=spotter)
+    assert model.vocabulary.tokens == [*spotter.vocabulary.tokens, "go"]
+    assert model.predict([(clip(word), RATE) for word in WORDS]) == list(WORDS)

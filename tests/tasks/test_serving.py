@@ -19,6 +19,7 @@ CONVERTED = [
     "tagger",
     "words",
     "seq2seq",
+    "transcriber",
 ]
 every_task = pytest.mark.parametrize("name", CONVERTED)
 

@@ -24,7 +24,6 @@ from gatewise.report.tasks.view import (
 from gatewise.report.text import isolated, shown_tokens
 from gatewise.tasks.lm.features import Stretches
 from gatewise.tasks.scores import error_rate
-from gatewise.tasks.transcribe.estimator import SpeechExamples
 
 _PASSAGE_TOKENS = {"char": 100, "word": 40, "subword": 50}
 _MOST_PASSAGES = 128
