@@ -41,14 +41,17 @@ class StandIn(Tensor):
     depth: int
     home: torch.device
     sizes: torch.Size
+    element: torch.dtype
 
     @classmethod
     def like(cls, example: Tensor, slot: int, depth: int) -> "StandIn":
         blank = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device="meta")
         made = blank.as_subclass(cls)
         made.slot, made.depth, made.home, made.sizes = slot, depth, example.device, example.shape
+        made.element = example.dtype
         return made
 
+    dtype: Any = property(lambda self: self.element)
     shape: Any = property(lambda self: self.sizes)
     device: Any = property(lambda self: self.home)
     is_cpu: Any = property(lambda self: self.home.type == "cpu")

@@ -21,6 +21,9 @@ from gatewise.capture.torch.custom_gradients import apply_traced
 from gatewise.capture.torch.tracer import showing_operators
 from gatewise.compat import intercepting_functions, may_autocast, pytree
 
+# The commonest arguments, which are compared as they are.
+_PLAIN = {int, bool, str, type(None), type(...)}
+
 
 class Outer(NamedTuple):
     """In an entry's arguments: a tensor that the step has from outside, by the order of first use."""
@@ -172,20 +175,23 @@ class Run(TorchFunctionMode):
         if may_autocast() and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             autocast = torch.get_autocast_dtype(kind)
         key: list[Any] = [function, torch.is_grad_enabled() or not self.has_gradients, autocast, *keywords]
-        floats, outer, has_stand_ins = list[Any](), list[Tensor](), False
-        pending = [*args, *keywords.values()][::-1]
+        floats: list[Any] = []
+        outer: list[Tensor] = []
+        has_stand_ins, pending = False, [*args, *keywords.values()][::-1]
         while pending:
             value = pending.pop()
-            if type(value) is StandIn and value.depth == self.depth:
+            if (own := type(value)) is StandIn and value.depth == self.depth:
                 key += StandIn, value.slot
                 has_stand_ins = True
+            elif own in _PLAIN:
+                key += own, value
+            elif isinstance(value, (list, tuple)):
+                key += own, len(value)
+                pending += reversed(value)
             elif isinstance(value, Tensor):
                 key.append(Tensor)
                 outer.append(value)
-            elif isinstance(value, list | tuple):
-                key += type(value), len(value)
-                pending += reversed(value)
-            elif isinstance(value, float | torch.SymFloat):
+            elif isinstance(value, (float, torch.SymFloat)):
                 key.append(float)
                 floats.append(float(value) if value == value else math.nan)
             elif isinstance(value, slice):

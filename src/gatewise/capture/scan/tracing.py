@@ -84,7 +84,9 @@ class TracedStep:
                 tensor = torch.full((), tensor, dtype=self.dtype, device=device)
             elif role is Role.OUTER:
                 tensor = self.layouts[number].stored(tensor)
-            tensor = (getattr(tensor.resolve_conj(), part) if part else tensor).to(device, self.dtype)
+            tensor = getattr(tensor.resolve_conj(), part) if part else tensor
+            if tensor.dtype is not self.dtype or tensor.device != device:
+                tensor = tensor.to(device, self.dtype)
             if role is Role.DRAW:
                 tensor = _rows_first(tensor, (steps,), rows, stride)
             elif node.op in PER_SEQUENCE:

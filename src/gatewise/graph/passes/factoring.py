@@ -44,6 +44,17 @@ def _through_outer(node: Node) -> Node:
     return node
 
 
+def _scale_outside(total: Node) -> Node | None:
+    """`((decay * S) * k).sum()` as `decay * (S * k).sum()`, for one `decay` that all elements share."""
+    terms = total.args[0]
+    for scaled, other in permutations(terms.args, 2) if terms.op is Op.MUL else ():
+        for scale, matrix in permutations(scaled.args, 2) if scaled.op is Op.MUL else ():
+            if not views.varying_axes(scale):
+                inner = build.reduce(Op.SUM, build.apply(Op.MUL, matrix, other), total.axes)
+                return build.apply(Op.MUL, views.permute(scale, []), inner)
+    return None
+
+
 def with_small_factors_first(step: Step) -> Step:
     used_by = users(walk(step.roots))
 
@@ -51,6 +62,8 @@ def with_small_factors_first(step: Step) -> Step:
         node = _outer_as_product(node)
         if node.op is Op.CONTRACT:
             return _through_outer(node)
+        if old.op is node.op is Op.SUM and (outside := _scale_outside(node)):
+            return outside
         # `gate * (k[:, None] * v)` as `(gate * k)[:, None] * v`.
         for way in (1, -1) if old.op is node.op is Op.MUL else ():
             scale, product = node.args[::way]

@@ -11,7 +11,7 @@ from gatewise.backends.batch import Batch
 from gatewise.capture.scan.cache import Captured, Loop, capture
 from gatewise.capture.scan.tracing import Role, TracedStep
 from gatewise.capture.torch.draws import draw_steps
-from gatewise.capture.torch.tracer import is_tracing, kind_of
+from gatewise.capture.torch.tracer import is_tracing, kind_of, tensors_in
 from gatewise.compat import has_storage, hint_of, is_placeholder, is_vmapped, pytree, untraced
 from gatewise.graph.cell import user_line
 from gatewise.graph.node import walk
@@ -43,11 +43,18 @@ class Tree(NamedTuple):
     absent: tuple[bool, ...]
 
     def filled(self, tensors: Sequence[Any]) -> Any:
+        if self.spec is Tensor or self.spec is tuple:
+            return tensors[0] if self.spec is Tensor else tuple(tensors)
         given = iter(tensors)
         return pytree.tree_unflatten([None if absent else next(given) for absent in self.absent], self.spec)
 
 
 def flatten(value: Any, name: str) -> tuple[list[Tensor], Tree]:
+    # torch's trees would take a third of a short call.
+    if isinstance(value, Tensor):
+        return [value], Tree(Tensor, (False,))
+    if type(value) is tuple and all(isinstance(own, Tensor) for own in value):
+        return list(value), Tree(tuple, (False,) * len(value))
     leaves, spec = pytree.tree_flatten(value)
     for own in leaves:
         if own is not None and not isinstance(own, Tensor):
@@ -123,7 +130,7 @@ def run_scan(
     if rows == 0:
         structure, *results = body([*carry, *(x.new_empty(x.shape[1:]) for x in inputs)])
         return init, structure.tree.filled([y.new_empty(steps, *y.shape) for y in results[len(carry) :]])
-    tensors = [own for own in pytree.tree_leaves(static) if isinstance(own, Tensor)]
+    tensors = [] if static is None else tensors_in(static)
     loop = Loop(body, step, carry, inputs, tensors, rows, like.device)
     captured = _capture_symbolic(loop) if any(map(is_placeholder, (*carry, *inputs))) else capture(loop)
     finals, outputs = _run(captured, loop, steps, options)
@@ -219,7 +226,8 @@ def _run(
         Role.NUMBER: captured.numbers,
         Role.DRAW: [own.flip(0) for own in drawn] if options.reverse else drawn,
     }
-    _check_integers(traced, given, options.lengths is not None)
+    if not all(map(Tensor.is_floating_point, (*loop.carry, *loop.xs, *captured.outer))):
+        _check_integers(traced, given, options.lengths is not None)
     tensors, count = traced.tensors(given, steps, rows, device), len(traced.step.states)
     batch, unpadded = _batch(tensors[count], tensors, options)
     step = _with_options(traced.step, options.resets is not None, unpadded is not None)

@@ -153,16 +153,7 @@ class _Nest:
         self.held = [write for write in self.across if self._is_fixed(self.targets[write])]
         self.fixed = [node for node, array in self.sources.items() if self.inner and self._is_fixed(array)]
 
-        live = len(self.held) + len(self.fixed) + 3
-        vectors = (
-            min(4, power_of_two(code.config.target.registers // live + 1) // 2)
-            if self.is_light and self.inner
-            else 2
-        )
-        if self.along and self.inner and self.is_light and self.shape[-1] == 4 * lanes:
-            # Reloading an operand is cheaper than a second pass over the rows' partial sums.
-            vectors = 4
-        self.width = max(1, vectors) * lanes
+        self.width = lanes * (self._light_vectors() if self.is_light and self.inner else 2)
         if any(array.strides[-1] not in (0, 1) for array in arrays):
             self.width = 1 if is_dynamic(self.shape[-1]) else lanes
         # The width of a row's partial sums, which is also the rows in a strip.
@@ -176,6 +167,16 @@ class _Nest:
             for write in self.held
             if not has_strips and all(self.targets[write].strides[a] for a in self.outer)
         ]
+
+    def _light_vectors(self) -> int:
+        """As many in a tile as the registers hold."""
+        config = self.code.config
+        if self.along and self.shape[-1] == 4 * config.lanes:
+            # Reloading an operand is cheaper than a second pass over the rows' partial sums.
+            return 4
+        kept = len(self.held) + sum(bool(self.sources[node].strides[-1]) for node in self.fixed)
+        broadcasts = sum(not array.strides[-1] for array in self.sources.values())
+        return next((count for count in (4, 2) if count * kept + broadcasts < config.target.registers - 1), 1)
 
     def _is_fixed(self, array: _Array) -> bool:
         return not any(array.strides[axis] for axis in self.inner)
