@@ -66,7 +66,9 @@ def test_the_keyboard_model_is_a_projected_cifg():
 
 # At the usual sizes these have one head, or one point.
 WIDER = {
-    **{name: {"heads": 3} for name in ("mlstm", "mamba2", "gated_deltanet", "rwkv7")},
+    **{name: {"heads": 3} for name in ("mamba2", "gated_deltanet", "rwkv7")},
+    # From an empty memory the norm cancels the input gate's bias, whose gradient is then mere rounding.
+    "mlstm": {"heads": 3, "norm": False},
     "convlstm": {"grid": (2, 3)},
 }
 

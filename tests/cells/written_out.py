@@ -105,7 +105,8 @@ def mlstm(w, x, C, n, m):
     i, f, o = exp(i - new_m), forget * exp(m - new_m), sigmoid(o).flatten()
     C, n = f.view(-1, 1, 1) * C + i.view(-1, 1, 1) * outer(k, v), f.view(-1, 1) * n + i.view(-1, 1) * k
     h = read(C, q).T / (torch.maximum(torch.linalg.vecdot(n, q).abs(), exp(-new_m)) + 1e-6)
-    return o * h.T.flatten(), [C, n, new_m], {"forget": forget, "i": i, "f": f, "o": o}
+    h = layer_norm(h.T, h.shape[:1], eps=1e-6).flatten() * w.gain if hasattr(w, "gain") else h.T.flatten()
+    return o * h, [C, n, new_m], {"forget": forget, "i": i, "f": f, "o": o}
 
 
 def convlstm(w, x, h, c, grid=(1, 1)):

@@ -202,10 +202,13 @@ def test_the_gated_deltanet_cell_agrees():
 def test_the_mlstm_cell_agrees():
     sizes = {"num_heads": 4, "qk_dim_factor": 2.0, "v_dim_factor": 2.0, "chunk_size": 4}
     theirs = bare(source("xlstm").xLSTMLayer(configuration("xlstm", mode="train", **sizes)))
-    theirs.config.gate_soft_cap, theirs.multihead_norm = 1e6, torch.nn.Flatten(2)
+    theirs.config.gate_soft_cap = 1e6
     weights = {
         "weight_ih": torch.cat([own.weight for own in (theirs.q, theirs.k, theirs.v, theirs.ogate_preact)])
     }
+    weights["gain"] = theirs.multihead_norm.weight
+    # The norm cancels this bias, so that its gradient is mere rounding.
+    theirs.igate_preact.bias.requires_grad_(False)
     for name, gate in (("i", theirs.igate_preact), ("f", theirs.fgate_preact)):
         weights |= {f"weight_{name}": gate.weight, f"bias_{name}": gate.bias}
     assert_cell_agrees("mlstm", {"heads": 4}, theirs, weights)

@@ -58,7 +58,7 @@ def _step_and_decay(p: Parameters, x: Symbol, heads: int) -> tuple[Symbol, Symbo
 
 @cell(state={"C": _matrices(), "n": State((_heads, _head_size)), "m": State(_heads)}, keep="forget")
 def mlstm(
-    p: Parameters, x: Symbol, C: Symbol, n: Symbol, m: Symbol, *, heads: int | None = None
+    p: Parameters, x: Symbol, C: Symbol, n: Symbol, m: Symbol, *, heads: int | None = None, norm: bool = True
 ) -> tuple[Symbol, ...]:
     """Beck et al. (2024), xLSTM. A matrix memory C, with a normaliser n and a stabiliser m as in `slstm`."""
     heads, size = n.shape
@@ -73,7 +73,9 @@ def mlstm(
     C, n = f[:, None, None] * C + _outer(k, v), f[:, None] * n + k
     # Below -40 nothing is read anyway, and the exponential would soon overflow.
     scale = maximum(abs((n * q).sum(-1)), exp(-maximum(m, -40))) + 1e-6
-    return o * (_read(C, q) / scale[:, None]).reshape(-1), C, n, m
+    y = _read(C, q) / scale[:, None]
+    y = normalise(y, 1e-6).reshape(-1) * p.parameter("gain", init=1.0) if norm else y.reshape(-1)
+    return o * y, C, n, m
 
 
 @cell(state={"S": _matrices("state_size")})

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -36,6 +37,12 @@ def _mamba(draw: Draw) -> Example:
     return needed, rest | {"delta_softplus": True, "return_last_state": True}
 
 
+def _mamba_layer(draw: Draw) -> Example:
+    module = SimpleNamespace(A_log=draw(_D, _N), D=draw(_D), dt_proj=SimpleNamespace(bias=draw(_D)))
+    module.use_mambapy = module.use_associative_scan = False
+    return [module, *draw(2, _B, _D, _T), *draw(2, _B, _T, _N), draw(_B, _D, _T), None], {}
+
+
 def _mamba2(draw: Draw) -> Example:
     needed = [draw(_B, _T, _H, _P), draw(_B, _T, _H), -draw(_H).abs(), *draw(2, _B, _T, _G, _N), 2]
     rest = {"D": draw(_H), "dt_bias": draw(_H), "initial_states": draw(_B, _H, _P, _N)}
@@ -59,6 +66,7 @@ def _rwkv(draw: Draw) -> Example:
 _EXAMPLES = {
     "causal_convolution": _convolution,
     "mamba_scan": _mamba,
+    "mamba_layer_scan": _mamba_layer,
     "mamba2_scan": _mamba2,
     "gated_delta_rule": _delta_rule,
     "weighted_key_value": _rwkv,
@@ -111,6 +119,6 @@ def difference(
         found = list(_outcomes(fused, example))
         try:
             torch.testing.assert_close(found, list(_outcomes(theirs, example)), rtol=1e-4, atol=1e-4)
-        except (AssertionError, RuntimeError, TypeError, ValueError, IndexError):
+        except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError, IndexError):
             return "gives other results"
     return None

@@ -6,6 +6,7 @@ Axes: B rows, T steps, D channels, H heads, G groups of heads, N keys, P values.
 
 from collections.abc import Callable
 from functools import wraps
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -24,14 +25,16 @@ def can_fuse(sequence: Tensor, keywords: dict[str, Any]) -> bool:
 
 
 def _as_forward(fused: Callable[..., Any]) -> Callable[..., Any]:
-    """`fused` as the `forward` of the module in which the library wraps its function."""
+    """`fused`, which may return NotImplemented, as the `forward` of the library's wrapper of its function."""
 
     @wraps(fused)
     def forward(wrapper: torch.nn.Module, *args: Any, **keywords: Any) -> Any:
-        if args and can_fuse(args[0], keywords) and keywords.get("activation") in (None, "silu", "swish"):
-            return fused(scan, *args, **keywords)
-        # Called on any module that the library knows, this would come back here.
-        return type(wrapper).forward(None, *args, **keywords)
+        tensors = [own for own in args if isinstance(own, Tensor)]
+        result = (
+            fused(scan, *args, **keywords) if tensors and can_fuse(tensors[0], keywords) else NotImplemented
+        )
+        # Called on any wrapper that the library knows, this would come back here.
+        return type(wrapper).forward(None, *args, **keywords) if result is NotImplemented else result
 
     return forward
 
@@ -62,8 +65,10 @@ def causal_convolution(
     activation: str | None = None,
     dilation: int = 1,
     **kwargs: Any,
-) -> Tensor:
+) -> Any:
     """A depthwise convolution of (B, D, T), whose carry is the inputs that it still needs."""
+    if activation not in (None, "silu", "swish"):
+        return NotImplemented
     xs = _time_first(hidden_states.to(weight.dtype))
     taps, shift = weight.to(xs.dtype).T.contiguous(), None if bias is None else bias.to(xs.dtype)
 
@@ -110,6 +115,29 @@ def mamba_scan(
 
     state, ys = scan(step, _widened(hidden_states.new_zeros(len(hidden_states), *rates.shape)), xs)
     return (ys.permute(1, 2, 0), state.mT.contiguous()) if return_last_state else ys.permute(1, 2, 0)
+
+
+_mamba_scan = unwrap(mamba_scan)
+
+
+@_as_forward
+def mamba_layer_scan(
+    scan: Scan,
+    module: Any,
+    hidden_states: Tensor,
+    time_step: Tensor,
+    B: Tensor,
+    C: Tensor,
+    gate: Tensor,
+    cache: Any,
+    **kwargs: Any,
+) -> Any:
+    """Without a cache, the library's way to its scan only makes copies: an eighth of a training step."""
+    if cache is not None:
+        return NotImplemented
+    rates, bias = -module.A_log.float().exp(), module.dt_proj.bias
+    bias = None if bias is None else bias.float()
+    return _mamba_scan(scan, hidden_states, time_step, rates, B.mT, C.mT, module.D.float(), gate, bias, True)
 
 
 @_as_forward

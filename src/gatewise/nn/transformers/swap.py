@@ -24,7 +24,10 @@ _RECURRENCES = {
     "mamba_chunk_scan_combined": recurrences.mamba2_scan,
     "chunk_gated_delta_rule": recurrences.gated_delta_rule,
 }
-_FORWARDS = _RECURRENCES | {"causal_conv1d_fn": recurrences.causal_convolution}
+_FORWARDS = _RECURRENCES | {
+    "causal_conv1d_fn": recurrences.causal_convolution,
+    "mamba_scan_forward": recurrences.mamba_layer_scan,
+}
 _RWKV, _RWKV_FUNCTION = "RwkvSelfAttention", "rwkv_linear_attention"
 _MIXERS = ("MambaMixer", "Mamba2Mixer", "Qwen3NextGatedDeltaNet")
 
