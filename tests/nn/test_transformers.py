@@ -14,7 +14,7 @@ from support import assert_close, assert_identical, normal, with_gradients
 
 import gatewise
 from gatewise import nn
-from gatewise.nn.transformers import recurrences
+from gatewise.nn.transformers import recurrences, swap
 
 COMMON = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 2, "pad_token_id": 0, "eos_token_id": None}
 SETTINGS = {
@@ -68,9 +68,9 @@ def pair(kind):
 @pytest.fixture
 def scans(monkeypatch):
     """Grows at each scan."""
-    module, found = import_module("gatewise.nn.scan"), []
-    run = module.run_scan
-    monkeypatch.setattr(module, "run_scan", lambda *args: found.append(args) or run(*args))
+    found = []
+    for module in (recurrences, swap):
+        monkeypatch.setattr(module, "scan", lambda *args: found.append(args) or gatewise.scan(*args))
     return found
 
 
