@@ -163,6 +163,17 @@ def test_heads_large_enough_for_the_tiled_kernels(name):
     assert_close(outcome(layer, x, hx), with_gradients(expected, x, hx, layer))
 
 
+def test_noise_for_each_row_reaches_the_tiled_kernels():
+    layer, x = nn.Recurrent("gated_deltanet", INPUT, 64, dtype=torch.float64, input_dropout=0.3), sequences()
+
+    def seeded(backend):
+        layer.backend = backend
+        torch.manual_seed(1)
+        return outcome(layer, x)
+
+    assert_close(seeded(None), seeded("reference"))
+
+
 def test_the_lru_starts_on_its_ring():
     layer = nn.Recurrent("lru", 2, 500, r_min=0.9, r_max=0.99, max_phase=0.5)
     radii, phases = (-layer.nu_log_l0.exp()).exp(), layer.theta_log_l0.exp()

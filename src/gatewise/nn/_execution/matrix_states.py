@@ -43,7 +43,7 @@ class _MatrixLaunch:
             return flat if self.positions is None else flat.index_select(0, self.positions)
         if len(batch.shape) == 1:
             return flat.index_select(0, torch.from_numpy(batch.order[batch.grid[1]]))
-        return flat.unsqueeze(batch.is_batch_first).expand(*batch.shape, *node.shape).flatten(0, 1)
+        return flat.unsqueeze(int(batch.is_batch_first)).expand(*batch.shape, *node.shape).flatten(0, 1)
 
     def _direction(self, launch: Launch, states: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
         step, core, batch, like = self.job.step, self.core, self.batch, tensors[0]
