@@ -1,6 +1,6 @@
-"""What precision="int8" changes in trained models. Prints Markdown tables.
+"""What precision="int8" changes in trained language models. Prints Markdown tables.
 
-python -m benchmarks.stream_int8 --language-model lm.safetensors test.txt --speech *.wav
+python -m benchmarks.stream_int8 --language-model lm.safetensors test.txt
 """
 
 import argparse
@@ -34,25 +34,11 @@ def language_model_row(path, text):
     return Path(path).name, f"{len(tokens) - 1:,}", *losses, f"{torch.ne(*choices).float().mean():.2%}"
 
 
-def speech_row(paths):
-    from examples.voice_activity import Detector, read_windows
-
-    windows, rate = read_windows(paths)
-    exact, rounded = (np.array(list(map(Detector(rate, precision), windows))) for precision in PRECISIONS)
-    errors, changed = np.abs(exact - rounded), np.mean((exact > 0.5) != (rounded > 0.5))
-    return f"{len(windows):,}", f"{errors.mean():.4f}", f"{errors.max():.4f}", f"{changed:.2%}"
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.stream_int8")
-    parser.add_argument("--language-model", nargs=2, action="append", metavar=("MODEL", "TEXT"))
-    parser.add_argument("--speech", nargs="+", metavar="WAV", help="for examples/voice_activity.py")
+    parser.add_argument(
+        "--language-model", nargs=2, action="append", required=True, metavar=("MODEL", "TEXT")
+    )
     arguments = parser.parse_args()
-    if arguments.language_model:
-        header = ["Model", "Tokens", "Perplexity, float32", "int8", "Other likeliest token"]
-        table(header, (language_model_row(*pair) for pair in arguments.language_model))
-    if arguments.speech:
-        table(
-            ["Frames", "Mean change of probability", "Largest", "Other decision"],
-            [speech_row(arguments.speech)],
-        )
+    header = ["Model", "Tokens", "Perplexity, float32", "int8", "Other likeliest token"]
+    table(header, (language_model_row(*pair) for pair in arguments.language_model))

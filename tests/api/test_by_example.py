@@ -222,6 +222,27 @@ def test_a_hand_written_cell_starts_from_zeros_or_from_its_example(start):
         assert_close(stream.step(frame), y.detach().numpy())
 
 
+class Looped(Cell):
+    def forward(self, x, state=None):
+        state, found = state or (x.new_zeros(len(x), 5),) * 2, []
+        for frame in x.unbind(1):
+            y, state = super().forward(frame, state)
+            found.append(y)
+        return torch.stack(found, 1), state
+
+
+def test_a_python_loop_over_time_streams_if_it_carries_its_state():
+    class Forgetful(Looped):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    module, x = Looped(), frames(2, 7, 3)
+    stream = Stream(module, 2, example=(x,), time_axis=1)
+    assert_close(stream.run(x), module(torch.from_numpy(x))[0].detach().numpy())
+    with pytest.raises(ValueError, match="as a Python loop over time does"):
+        Stream(Forgetful(), example=(x[:1, :1],), time_axis=1)
+
+
 @pytest.mark.parametrize(
     ("roles", "message"),
     [

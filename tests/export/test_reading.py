@@ -143,6 +143,13 @@ def test_shape_and_order_alone_pair_nothing(path):
         Stream(path)
 
 
+def test_a_signal_that_the_example_forgets_is_not_fed_from_the_only_output(path):
+    nodes = [helper.make_node("Sub", ["x", "far"], ["y"]), helper.make_node("Add", ["x", "h"], ["next_h"])]
+    onnx_file(path, nodes, {"x": [1, 4], "far": [1, 4], "h": [1, 4]}, ["y", "next_h"])
+    with pytest.raises(ValueError, match="'far' needs a role"):
+        Stream(path, example={"x": frames(1, 4)})
+
+
 def test_the_last_steps_are_not_taken_for_all_at_an_old_opset(path):
     node = helper.make_node("Slice", ["x"], ["y"], starts=[-60], ends=[2**31], axes=[0])
     onnx_file(path, [node], {"x": ["time", "batch", 3]}, ["y"], opset=9)

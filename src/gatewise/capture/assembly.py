@@ -25,7 +25,8 @@ class ObstacleError(UnsupportedError):
 
     def __init__(self, obstacles: Iterable[tuple[str, str]], progress: int) -> None:
         by_reason: dict[str, list[str]] = {}
-        for where, reason in dict.fromkeys(obstacles):
+        self.obstacles = list(dict.fromkeys(obstacles))
+        for where, reason in self.obstacles:
             by_reason.setdefault(reason, []).append(where)
         lines = [
             f"{', '.join(own[:3])}{f' and {len(own) - 3} more' * (len(own) > 3)}: {reason}"
@@ -35,7 +36,7 @@ class ObstacleError(UnsupportedError):
             lines[_MOST_LISTED:] = [f"and {len(lines) - _MOST_LISTED} more"]
         separator = " " if len(lines) == 1 else "\n- "
         super().__init__(f"cannot stream{':' * (len(lines) > 1)}{separator}{separator.join(lines)}")
-        self.progress = progress
+        self.progress, self.lines = progress, lines
 
 
 def unused_name(name: str, taken: Iterable[str]) -> str:

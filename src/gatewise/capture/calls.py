@@ -140,6 +140,7 @@ def _without_time(call: TracedCall) -> TracedCall:
     given = {state.node: name for name, state in call.states.items()}
     updates = [state.update for state in streamer.states.values()]
     reason = "it keeps a state from call to call that is not that of a recurrence over the frames"
+    reason += "; without time_axis, each call is a step"
     errors = streamer.errors or [
         AxisError(n, reason) for n in walk([*frames, *updates]) if not given.keys().isdisjoint(n.args)
     ]

@@ -1,7 +1,7 @@
 """The `export` command. It needs no torch."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -9,6 +9,24 @@ from gatewise.cli.replacing import check_replaces_only_a_model
 from gatewise.cli.terminal import say
 from gatewise.errors import InputError
 from gatewise.outputs import check_output
+
+if TYPE_CHECKING:
+    from gatewise.capture.roles import Roles
+    from gatewise.runtime.model import Model
+
+
+def _network(path: Path, roles: "Roles") -> "Model":
+    from gatewise.api.sources import as_model
+    from gatewise.capture.assembly import ObstacleError
+
+    try:
+        return as_model(path, roles=roles)
+    except ObstacleError as error:
+        if len(error.lines) == 1:
+            raise
+        for line in error.lines:
+            say(f"- {line}")
+        raise InputError(f"cannot stream {path}, for the reasons above") from error
 
 
 def export(
@@ -46,7 +64,7 @@ def export(
     ] = "float32",
 ) -> None:
     """Write a model as ONNX, or as an object file with a C header."""
-    from gatewise.api.sources import as_model, save
+    from gatewise.api.sources import save
     from gatewise.cli.roles import roles_of
 
     check_output(output, [model])
@@ -54,9 +72,7 @@ def export(
     if target is not None:
         from gatewise.export.objects import write_object
 
-        written = write_object(
-            as_model(model, roles=roles), output, target, cpu or "", prefix, precision, [model]
-        )
+        written = write_object(_network(model, roles), output, target, cpu or "", prefix, precision, [model])
         say(f"wrote {output} and {written.header}")
         sizes = f"{written.state_bytes:,} bytes of state, and a step takes {written.scratch_bytes:,}"
         say(f"a stream has {sizes} of {written.place}")
@@ -69,5 +85,5 @@ def export(
         raise InputError(f"{output} should end in .onnx or .safetensors; an object file needs --target")
     if output.suffix.lower() == ".safetensors":
         check_replaces_only_a_model(output)
-    save(as_model(model, roles=roles) if roles.are_given else model, output)
+    save(_network(model, roles), output)
     say(f"wrote {output}")

@@ -39,6 +39,7 @@ class Interpreter:
         for node in graph.node:
             inputs = [values.get(name, UNKNOWN) if name else None for name in node.input]
             site, results = Site(self.assembly, node, inputs, self.version, self.has_trial_axes), []
+            known = len(self.assembly.obstacles)
             try:
                 results = self._results(site, run_inner)
                 if (
@@ -51,7 +52,9 @@ class Interpreter:
                     [v.node for v in results if isinstance(v, Symbol)], site.label, f"{site.name}."
                 )
             except FAILURES as error:
-                self.assembly.obstacles.append((site.label, str(error)))
+                # A node fails in turn if its body has.
+                if len(self.assembly.obstacles) == known:
+                    self.assembly.obstacles.append((site.label, str(error)))
             values.update(zip(node.output, [*results, *[UNKNOWN] * len(node.output)], strict=False))
         return [values.get(output.name, UNKNOWN) for output in graph.output]
 

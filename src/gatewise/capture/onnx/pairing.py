@@ -48,8 +48,9 @@ def pair_states(
     for name, node in unpaired.items():
         fitting = [other for other, value in remaining.items() if value.shape == node.shape]
         rivals = [own for own in unpaired.values() if own.shape == node.shape]
-        if all_are_states and len(fitting) == len(rivals) == 1 and len(outputs) > 1:
+        if all_are_states and len(fitting) == len(rivals) == 1 and len(remaining) > 1:
             pairs[name] = fitting[0]
+            del remaining[fitting[0]]
         elif all_are_states and not starts_a_recurrence(assembly, node):
             raise UnsupportedError(
                 f"its input {name!r} needs a role: put it in example= or constants=, or name the output that "

@@ -302,11 +302,22 @@ class _Reader:
             readings = list(map(self._trials, self.roles.frame_lengths(self.example)))
             # A file of a fixed length must hold several frames, or its time axis would go unheeded.
             readings[1:] = [own for own in readings[1:] if own[0].size(own[0].time) >= 3 * own[0].samples]
-        elif not (readings := list(self._guesses())):
+            return first_that_streams(self._attempt, readings)
+        if not (readings := list(self._guesses())):
             raise UnsupportedError(
                 f"cannot tell which axes of {self.fed[0]!r} are time and the batch; pass example="
             )
-        return first_that_streams(self._attempt, readings)
+        try:
+            return first_that_streams(self._attempt, readings)
+        except ObstacleError as error:
+            sizes = self.declared[self.fed[0]].sizes or []
+            if len(sizes) > 3 or not all(isinstance(size, int) for size in sizes[-1:]):
+                hint = (
+                    f"its input {self.fed[0]!r}",
+                    "pass example= for its shape, and time_axis= for a sequence",
+                )
+                raise ObstacleError([*error.obstacles, hint], error.progress) from None
+            raise
 
 
 _state = onnxruntime.capi.onnxruntime_pybind11_state

@@ -1,14 +1,14 @@
 """Turn a torch module into a `Model`: by an example of its inputs, or by trying the usual layouts."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gatewise.capture import calls
 from gatewise.capture.assembly import (
@@ -23,125 +23,22 @@ from gatewise.capture.calls import Array, State, TracedCall
 from gatewise.capture.checking import Source, check_against_source
 from gatewise.capture.roles import Roles
 from gatewise.capture.torch import module_state
-from gatewise.capture.torch.caller import Caller, cause_of, is_recurrent, parameters_of
-from gatewise.capture.torch.draws import Draw
+from gatewise.capture.torch.caller import Caller, cause_of, parameters_of
 from gatewise.capture.torch.module_state import Snapshot, snapshot
-from gatewise.capture.torch.tracer import Tracer, as_array, kind_of, tensors_in, without_kernels
+from gatewise.capture.torch.module_tracer import ModuleTracer, NoEscapes, class_name
+from gatewise.capture.torch.tracer import as_array, kind_of, tensors_in, without_kernels
 from gatewise.compat import plain_operators, pytree
 from gatewise.errors import InputError
 from gatewise.graph import build, views
 from gatewise.graph.node import Node, leaf
 from gatewise.graph.ops import Op
-from gatewise.graph.strides import Shape, Strided
+from gatewise.graph.strides import Shape
 from gatewise.graph.symbol import Kind, Symbol
 from gatewise.runtime.model import Model, UnsupportedError
 
 _TYPES = {Kind.BOOL: "bool", Kind.INTEGER: "int64", Kind.FLOAT: "float32"}
 # The sizes of the batch and of time in two trials.
 _TRIALS = ((2, 9), (3, 13))
-
-
-def _class_name(module: nn.Module) -> str:
-    return module.original_name if isinstance(module, torch.jit.ScriptModule) else type(module).__name__
-
-
-class _ModuleTracer(Tracer):
-    is_differentiable = False
-
-    def __init__(self, module: nn.Module, assembly: Assembly, prefix: str) -> None:
-        super().__init__()
-        self.assembly, self.prefix = assembly, prefix
-        # The modules that are running, innermost last, and the recurrences that each has run.
-        self.running: list[tuple[str, nn.Module]] = [("", module)]
-        self._recurrences = 0
-        named = [*module.named_parameters(), *module.named_buffers()]
-        self._weights = {
-            id(own.untyped_storage()): (prefix + name, own)
-            for name, own in reversed(named)
-            if own.is_contiguous()
-        }
-
-    def watch(self, module: nn.Module, stack: ExitStack) -> None:
-        """Without hooks, which some modules look for."""
-
-        def watched(
-            path: str, part: nn.Module, forward: Callable[..., Any], /, *args: Any, **named: Any
-        ) -> Any:
-            self.running.append((path, part))
-            self._recurrences = 0
-            try:
-                return forward(*args, **named)
-            finally:
-                self.running.pop()
-
-        for path, part in module.named_modules():
-            if not isinstance(part, torch.jit.ScriptModule) and "forward" not in vars(part):
-                vars(part)["forward"] = partial(watched, path, part, part.forward)
-                stack.callback(vars(part).pop, "forward")
-
-    @property
-    def _path(self) -> str:
-        return self.prefix + f"{self.running[-1][0]}.".lstrip(".")
-
-    def _label(self, operation: str) -> str:
-        path, module = self.running[-1]
-        place = f"{_class_name(module)} {self.prefix}{path}".rstrip(". ")
-        return (
-            place
-            if type(module).__module__.startswith(("torch.nn.", "gatewise.nn"))
-            else f"{operation.strip('_')} in {place}"
-        )
-
-    def constant(self, tensor: Tensor) -> Node:
-        name, whole = self._weights.get(id(tensor.untyped_storage()), ("", None))
-        if (
-            whole is None
-            or whole.dtype != tensor.dtype
-            or not whole.is_floating_point()
-            or whole.untyped_storage().nbytes() != whole.nbytes
-        ):
-            return self.assembly.constant(f"{self._path}constant", as_array(tensor).astype(np.float32))
-        strided = Strided.of(zip(tensor.shape, tensor.stride(), strict=True), int(tensor.storage_offset()))
-        return views.view(self.assembly.parameter(name, as_array(whole)), strided)
-
-    def note(self, nodes: Sequence[Node], operation: str) -> None:
-        self.assembly.note(nodes, self._label(operation), self._path)
-
-    def obstacle(self, operation: str, reason: str) -> None:
-        self.assembly.obstacles.append((self._label(operation), reason))
-
-    def clamped(self, node: Node, axis: int, operation: str) -> None:
-        self.assembly.clamped.append((node, axis, self._label(operation)))
-
-    def state_names(self, states: Sequence[str], direction: int) -> list[str]:
-        self._recurrences += direction == 0
-        suffix = (
-            f"_l{self._recurrences - 1}{'_reverse' * direction}" if is_recurrent(self.running[-1][1]) else ""
-        )
-        return [f"{self._path}{name}{suffix}" for name in states]
-
-    def link(self, before: Sequence[Node], after: Sequence[Node]) -> None:
-        self.assembly.links += zip(before, after, strict=True)
-
-    def draw(self, tensor: Tensor, draw: Draw) -> None:
-        self.obstacle(
-            draw.distribution.method,
-            "it draws values at random even in eval mode; give dropout training=self.training",
-        )
-        super().draw(tensor, draw)
-
-
-class _NoEscapes(TorchFunctionMode):
-    """These methods read a tensor's memory without any operator."""
-
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
-        self.tracer = tracer
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.numpy, Tensor.tolist, Tensor.__array__) and self.tracer.is_tracked(args[0]):
-            self.tracer.obstacle(func.__name__, "it takes values out of torch, where a stream cannot follow")
-        return func(*args, **kwargs or {})
 
 
 class _Input(NamedTuple):
@@ -191,7 +88,7 @@ class _Reader:
         # Attributes that hold a Python number which changes. While it is traced, a module has tensors there.
         self.counters: list[str] = []
         self.like = next((own for own in module.parameters() if own.is_floating_point()), torch.zeros(()))
-        self.label = f"{_class_name(module)} {prefix}".rstrip(". ")
+        self.label = f"{class_name(module)} {prefix}".rstrip(". ")
 
     def _plain_caller(self) -> Caller:
         return Caller(self.module, self.constants, self.roles.state, self.starts)
@@ -238,7 +135,7 @@ class _Reader:
 
         The first call finds those as they are.
         """
-        tracer = _ModuleTracer(caller.module, assembly, self.prefix)
+        tracer = ModuleTracer(caller.module, assembly, self.prefix)
         given = {name: own.random(self.like) for name, own in inputs.items()}
         for name, tensor in given.items():
             tracer.track_leaf(tensor, Op.INPUT, name)
@@ -248,7 +145,7 @@ class _Reader:
             module_state.write(caller, attribute.path, attribute.now.value())
         with ExitStack() as stack:
             tracer.watch(caller.module, stack)
-            with _NoEscapes(tracer), tracer:
+            with NoEscapes(tracer), tracer:
                 returned = caller(given)
         if any(tensor.is_complex() for tensor in returned):
             tracer.obstacle("its output", "a stream's outputs are real; return torch.view_as_real of it")
@@ -347,6 +244,38 @@ class _Reader:
             return self.attempt(trials, flags_first_call=True)
         return models[0]
 
+    def _frame_by_frame(self, frame: Mapping[str, _Input], sequence: Mapping[str, _Input]) -> Model:
+        """For a module that loops over time in Python, or whose cache is no plain padding.
+
+        If it carries its state from call to call, a call on one frame is its step.
+        """
+        model, steps = self.attempt([frame]), max(own.steps for own in sequence.values())
+        returned = self._plain_caller()({name: own.random(self.like) for name, own in sequence.items()})
+        axes = [
+            next((axis for axis, size in enumerate(own.shape) if size != port.shape[axis]), None)
+            for port, own in zip(model.outputs, returned, strict=True)
+        ]
+        model = replace(
+            model,
+            inputs=tuple(port._replace(time_axis=sequence[port.name].time_axis) for port in model.inputs),
+            outputs=tuple(
+                port._replace(time_axis=axis) for port, axis in zip(model.outputs, axes, strict=True)
+            ),
+        )
+        inputs, outputs = (
+            {
+                port.name: Array(node, tuple(own.shape), port.dtype).along(None, port.time_axis, steps)
+                for port, node, own in zip(*side, strict=True)
+            }
+            for side in (
+                (model.inputs, model.step.inputs, sequence.values()),
+                (model.outputs, model.step.outputs, returned),
+            )
+        )
+        call = TracedCall(Assembly(), inputs, outputs, steps=steps)
+        check_against_source(model, call, partial(self._source, list(outputs), sequence), 2)
+        return model
+
     def by_example(self, batch: int) -> Model:
         names = list(parameters_of(self.module))
         example, starts = self.roles.named_example(names)
@@ -362,14 +291,22 @@ class _Reader:
         shapes = calls.of_one_row({name: tuple(own.shape) for name, own in tensors.items()}, batch)
         time = self.roles.time_axes(shapes)
 
-        def attempt(samples: Mapping[str, int]) -> Model:
-            def of_length(name: str, steps: int) -> _Input:
-                own = samples.get(name, 1)
+        def of_length(samples: Mapping[str, int], steps: int) -> dict[str, _Input]:
+            def one(name: str, own: int) -> _Input:
                 shape = tuple(steps * own if axis == time[name] else n for axis, n in enumerate(shapes[name]))
                 return _Input(shape, tensors[name].dtype, None, time[name], own)
 
-            trials = [{name: of_length(name, steps) for name in shapes} for _, steps in _TRIALS]
-            return self.attempt(trials if samples else trials[:1])
+            return {name: one(name, samples.get(name, 1)) for name in shapes}
+
+        def attempt(samples: Mapping[str, int]) -> Model:
+            trials = [of_length(samples, steps) for _, steps in _TRIALS]
+            try:
+                return self.attempt(trials if samples else trials[:1])
+            except ObstacleError as failure:
+                if samples and failure.progress:
+                    with suppress(*FAILURES):
+                        return self._frame_by_frame(of_length(samples, 1), trials[0])
+                raise
 
         return first_that_streams(attempt, self.roles.frame_lengths(shapes))
 

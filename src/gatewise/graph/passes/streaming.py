@@ -21,7 +21,9 @@ from gatewise.graph.passes.time_axis import MIXES, OUT_OF_ORDER, Read, Time, Tim
 from gatewise.graph.strides import Shape
 
 LOOKS_AHEAD = "it is not causal: it needs frames that have not arrived yet"
-_BEFORE_THE_START = "it mixes in a fixed frame, or reaches before the first one without padding"
+_BEFORE_THE_START = (
+    "it mixes in a fixed frame, as a Python loop over time does, or reaches before the first one unpadded"
+)
 _OTHER_FRAMES = "it cuts or pads the sequence, so its frames are not the input's"
 # The one window of a node without the time axis.
 _NOW = Window(0, 1)
