@@ -1,13 +1,14 @@
 """Streams of ONNX graphs that other programs wrote."""
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 from onnx import helper
-from streaming import assert_close, frames, onnx_file, run_onnx, stepped
+from streaming import assert_close, frames, onnx_file, run_onnx, stepped, whole
 from torch import nn
 
-from gatewise import Stream
+from gatewise import Stream, from_onnx
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -148,6 +149,42 @@ def test_a_signal_that_the_example_forgets_is_not_fed_from_the_only_output(path)
     onnx_file(path, nodes, {"x": [1, 4], "far": [1, 4], "h": [1, 4]}, ["y", "next_h"])
     with pytest.raises(ValueError, match="'far' needs a role"):
         Stream(path, example={"x": frames(1, 4)})
+
+
+KERAS_LOOP = """
+<ir_version: 8, opset_import: ["" : 17]>
+keras (float[batch, time, 3] x) => (float[batch, time, 2] y)
+<float[3, 2] w = {1, -2, 0.5, 0.3, -1, 2}, float[2, 2] u = {0.5, -0.7, 0.2, 0.9}, int64 zero = {0},
+ int64 one = {1}, int64[1] size = {2}, bool yes = {1}> {
+    frames = Transpose<perm = [1, 0, 2]>(x)
+    sizes = Shape(frames)
+    steps = Gather(sizes, zero)
+    rows = Shape<end = 1>(x)
+    shape = Concat<axis = 0>(rows, size)
+    start = ConstantOfShape(shape)
+    count, last, all = Loop(steps, yes, zero, start) <body = step (int64 i, bool go, int64 t, float[b, 2] h)
+        => (bool more, int64 following, float[b, 2] new, float[b, 2] shown) {
+        frame = Gather(frames, t)
+        a = MatMul(frame, w)
+        b = MatMul(h, u)
+        sum = Add(a, b)
+        new = Tanh(sum)
+        shown = Identity(new)
+        following = Add(t, one)
+        more = Less(following, steps)
+    }>
+    y = Transpose<perm = [1, 0, 2]>(all)
+}
+"""
+
+
+def test_a_loop_as_keras_writes_it_streams_and_imports(path):
+    onnx.save(onnx.parser.parse_model(KERAS_LOOP), path)
+    (expected,) = run_onnx(path, x=(x := frames(2, 70, 3)))
+    assert_close(Stream(path, 2, example={"x": x[:, :1]}, time_axis=1).run(x), expected)
+    assert_close(stepped(Stream(path, 2), x.swapaxes(0, 1)), expected.swapaxes(0, 1))
+    (layer,) = from_onnx(path)
+    assert_close(whole(layer, x.swapaxes(0, 1)), expected.swapaxes(0, 1))
 
 
 def test_the_last_steps_are_not_taken_for_all_at_an_old_opset(path):

@@ -188,6 +188,8 @@ def _written_out(site: Site, run: RunGraph, steps: int) -> list[Any]:
             raise UnsupportedError("whether it goes on depends on the input")
         if not goes_on:
             break
+        if step == _MOST_UNROLLED:
+            raise UnsupportedError(f"it has over {step} steps, and does not go through a sequence by them")
         goes_on, *results = run(site.settings["body"], [np.array(step), goes_on, *carried])
         pairs = list(zip(carried, results, strict=False))
         site.assembly.links += [
@@ -242,10 +244,8 @@ def _loop(site: Site, run: RunGraph) -> list[Any]:
         or not counts
         or {node.shape[0] for node in recorded.sequences.values()} != {steps}
     ):
-        if most > _MOST_UNROLLED:
-            raise UnsupportedError("it does not go through a sequence step by step")
         del site.assembly.obstacles[known:]
-        return _written_out(site, run, int(most))
+        return _written_out(site, run, int(min(most, _MOST_UNROLLED + 1)))
     moving = [at for at, value in enumerate(own) if isinstance(value, Symbol) and value is not initial[at]]
     recorded.states.update({own[at].node.base: _symbol(site, initial[at]).node for at in moving})
     recorded.updates.extend(_symbol(site, results[at]).node for at in moving)

@@ -1,6 +1,7 @@
 """Open an ONNX file, and evaluate the parts of its graph that are constant."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path, PureWindowsPath
@@ -196,9 +197,10 @@ class Scope:
             if (node := self._makers.get(name)) is None:
                 return self.outer.constant(name) if self.outer else None
             self._known |= dict.fromkeys(node.output)
-            inputs = [self.constant(source) if source else None for source in node.input]
-            if self.shapes and node.op_type == "Shape" and inputs[0] is None:
-                inputs = [np.broadcast_to(np.float32(0), self._shape(node.input[0]))]
+            if self.shapes and node.op_type == "Shape":
+                inputs: list[Any] = [self._shaped_like(node.input[0])]
+            else:
+                inputs = [self.constant(source) if source else None for source in node.input]
             is_known = all(
                 value is not None for source, value in zip(node.input, inputs, strict=True) if source
             )
@@ -207,6 +209,12 @@ class Scope:
                     raise UnsupportedError(f"the operator {operator(node)} is not supported")
                 self._known |= zip(node.output, evaluate(node, inputs, self.version), strict=False)
         return self._known[name]
+
+    def _shaped_like(self, name: str) -> np.ndarray:
+        with suppress(UnsupportedError):
+            if (value := self.constant(name)) is not None:
+                return value
+        return np.broadcast_to(np.float32(0), self._shape(name))
 
     def _shape(self, name: str) -> list[int]:
         for value in (*self.graph.input, *self.graph.value_info, *self.graph.output):

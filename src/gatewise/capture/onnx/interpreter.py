@@ -81,7 +81,12 @@ class Interpreter:
         if op in ("Shape", "Size"):
             return site.evaluate([np.broadcast_to(np.float32(0), inputs[0].shape)])
         if is_constant and op in files.FOLDED:
-            return site.evaluate(inputs)
+            values = site.evaluate(inputs)
+            # One number that fills a shape stays one number, since the shape may hold the batch or time.
+            is_filled = values[0].size and (
+                op == "ConstantOfShape" or (op == "Expand" and inputs[0].size == 1)
+            )
+            return [np.broadcast_to(values[0].flat[0], values[0].shape)] if is_filled else values
         found = RULES[op](site)
         results = found if isinstance(found, list) else [found]
         if any(result.node.size > files.MAX_ELEMENTS for result in results):

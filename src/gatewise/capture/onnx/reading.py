@@ -170,7 +170,8 @@ class _Reader:
                 timed = [
                     n
                     for n in self.fed
-                    if time is not None and all(trials[0][n][a : a + 1] == (shape[a],) for a in leading)
+                    if time is not None
+                    and all(own[n][a : a + 1] == (own[frame][a],) for a in leading for own in trials)
                 ]
                 yield [_Layout(shapes, {frame: batch}, dict.fromkeys(timed, time)) for shapes in trials]
 

@@ -28,7 +28,7 @@ def as_symbol(assembly: Assembly, name: str, value: np.ndarray | Symbol) -> Symb
         raise UnsupportedError("a stream has no strings or complex numbers")
     assembly.is_approximate |= kind is Kind.FLOAT and value.dtype.itemsize < 4
     # A vector of weights may be all zeros by chance.
-    is_weight = value.ndim == 1 and value.size > 1 and kind is Kind.FLOAT
+    is_weight = value.ndim == 1 and value.size > 1 and any(value.strides) and kind is Kind.FLOAT
     store = assembly.parameter if is_weight else assembly.constant
     return Symbol(store(name, value.astype(np.float32, copy=False)), kind=kind)
 
