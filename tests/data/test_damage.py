@@ -7,15 +7,22 @@ from hypothesis import strategies as st
 from gatewise.data.options import NO_OPTIONS
 from gatewise.data.series.reading import read_series
 from gatewise.data.signal.signals import read_signals
+from gatewise.data.table.labels import read_labels
 from gatewise.data.text.pairs import read_pairs
 from gatewise.data.text.tagging import read_sentences
-from gatewise.data.text.texts import ColumnNames, read_labelled_texts, read_texts
+from gatewise.data.text.texts import read_answered_texts, read_texts
 from gatewise.errors import InputError
+
+
+def labels_in(path):
+    texts, (column,) = read_answered_texts(path, NO_OPTIONS)
+    return read_labels(texts.table, column)
+
 
 READERS = [
     lambda path: read_series(path, NO_OPTIONS, {}),
     lambda path: read_signals(path, NO_OPTIONS, {}, lambda table, _: [len(table.names) - 1]),
-    lambda path: read_labelled_texts(path, None, NO_OPTIONS, ColumnNames()),
+    labels_in,
     lambda path: list(read_texts(path, NO_OPTIONS, "text").blocks()),
     lambda path: read_pairs(path, None, NO_OPTIONS, {}).sources,
     lambda path: read_sentences(path, None, NO_OPTIONS, True),

@@ -15,8 +15,9 @@ from gatewise.data.io import files
 from gatewise.data.io.writing import table_chunks
 from gatewise.data.options import NO_OPTIONS, ReadOptions
 from gatewise.data.reading import read_table
+from gatewise.data.table.labels import read_labels
 from gatewise.data.table.numbers import read_numbers, with_numbers_as_data
-from gatewise.data.text.texts import ColumnNames, read_labelled_texts, read_texts
+from gatewise.data.text.texts import read_answered_texts, read_texts
 from gatewise.errors import InputError
 
 ROWS = [
@@ -36,7 +37,8 @@ def delimited(rows=ROWS, header=("text", "label"), **dialect):
 
 
 def pairs(data, **chosen):
-    texts, labels, _ = read_labelled_texts(data, None, ReadOptions(**chosen), ColumnNames())
+    texts, (column,) = read_answered_texts(data, ReadOptions(**chosen))
+    labels = read_labels(texts.table, column)
     return [(text, labels[row]) for row, text in enumerate(texts.to_list())]
 
 
@@ -163,7 +165,7 @@ def test_frames_dicts_and_records_keep_the_type_of_their_labels():
     with pytest.raises(InputError, match="index 1: no label"):
         pairs({"text": ["a", "b"], "label": [1.0, float("nan")]})
     with pytest.raises(InputError, match="text has 2, label has 1"):
-        read_labelled_texts(["a", "b"], ["x"], NO_OPTIONS, ColumnNames())
+        pairs({"text": ["a", "b"], "label": ["x"]})
 
 
 @pytest.mark.parametrize(

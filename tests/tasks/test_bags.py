@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gatewise.data.ragged import Ragged
-from gatewise.tasks.classify.bags import sum_bags
+from gatewise.tasks.text.bags import sum_bags
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

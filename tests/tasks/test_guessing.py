@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from tasks.reviews import reviews
 from tasks.samples import sentences, untrained
 
 from gatewise.tasks.guessing import commonest_answer
@@ -35,4 +36,14 @@ def test_a_tagger_says_when_its_tags_have_nothing_to_do_with_the_words(is_shuffl
             np.random.default_rng(row).choice(["A", "B"], len(own)).tolist() for row, own in enumerate(tags)
         ]
     untrained("tagger", epochs=2)[0].fit(tokens, tags)
+    assert (WARNING in caplog.text) == is_shuffled
+
+
+@pytest.mark.parametrize("is_shuffled", [True, False])
+@pytest.mark.parametrize("name", ["text", "signals", "steps"])
+def test_a_classifier_or_regressor_says_when_its_answers_are_shuffled(name, is_shuffled, caplog):
+    model, data = untrained(name, epochs=6 if name == "steps" else 1, target=None)
+    inputs, answers = (data[0].drop("flow"), data[0]["flow"]) if name == "steps" else data
+    inputs, answers = reviews(300) if name == "text" else (inputs, answers)
+    model.fit(inputs, np.random.default_rng(1).permutation(answers) if is_shuffled else answers)
     assert (WARNING in caplog.text) == is_shuffled

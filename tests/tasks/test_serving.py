@@ -16,6 +16,9 @@ from gatewise.tasks.inference.recording import TorchRunner, record
 from gatewise.tasks.tag.network import TagNetwork
 
 CONVERTED = [
+    "text",
+    "signals",
+    "steps",
     "tagger",
     "words",
     "seq2seq",

@@ -12,8 +12,8 @@ from tasks.samples import SMALL, long_table, melodies, melody, river, trained, u
 import gatewise
 from gatewise.data.ragged import Ragged
 from gatewise.errors import InputError
-from gatewise.tasks.regress.step_examples import StepExamples, split_steps
 from gatewise.tasks.scores import regression_scores
+from gatewise.tasks.signal.steps import StepExamples, split_steps
 
 
 def test_windows_of_unequal_length_are_learnt_and_do_not_affect_each_other():
@@ -62,11 +62,11 @@ def test_unsuitable_sequences_are_named(data, message):
         trained("signals").predict(data)
 
 
-def test_a_sequence_has_one_label():
-    table = long_table(waves(2)[0], label=["a", "b"])
-    table[3, "label"] = "b"
-    with pytest.raises(InputError, match="index 3: 'b' in column 'label' differs"):
-        gatewise.Classifier().fit(table)
+def test_a_model_of_whole_sequences_needs_one_label_for_each():
+    table = long_table(waves(2)[0], label=["together", "apart"])
+    table[3, "label"] = "apart"
+    with pytest.raises(InputError, match="index 3: the label differs"):
+        trained("signals").evaluate(table)
 
 
 def test_sounds_are_known_at_any_rate_in_stereo_and_silence_is_no_error(tmp_path):
@@ -130,9 +130,9 @@ def test_no_answer_is_both_trained_on_and_validated_and_none_is_lost(lengths, wi
 
     def answers(examples):
         values = examples.batch(np.arange(len(examples.lengths))).answers
-        return set(values[~values.isnan()].tolist())
+        return set(values[~np.isnan(values)].tolist())
 
-    learnt, held = answers(training.windows(window)), answers(validation)
+    learnt, held = answers(training.windows(window, window)), answers(validation)
     assert learnt.isdisjoint(held)
     assert learnt | held == set(range(total))
 
@@ -203,7 +203,7 @@ def test_repeated_times_are_kept_or_combined_as_the_user_says():
 def test_a_sequence_longer_than_a_batch_gets_the_answers_of_one_pass(monkeypatch):
     table = pl.concat([river(50).with_columns(id=1), river(9).with_columns(id=2)])
     whole = trained("steps").predict(table)
-    monkeypatch.setattr("gatewise.tasks.regress.estimator.MAX_BATCH_STEPS", 16)
+    monkeypatch.setattr("gatewise.tasks.signal.steps.MAX_BATCH_STEPS", 16)
     np.testing.assert_allclose(trained("steps").predict(table), whole, rtol=1e-6)
 
 
@@ -215,11 +215,6 @@ def test_columns_without_names_go_by_their_numbers(tmp_path):
         for data, roles in ((table, {"target": "b"}), (tmp_path / "a.txt", {"id": 1, "time": 2, "target": 4}))
     ]
     np.testing.assert_array_equal(models[0].predict(table), models[1].predict(tmp_path / "a.txt"))
-
-
-def test_a_log_of_readings_is_not_asked_for_its_text():
-    with pytest.raises(InputError, match="one unbroken log of readings"):
-        gatewise.Classifier(target="wet").fit(river(30).with_columns(wet=pl.col("rain") > 1))
 
 
 def test_a_folder_for_each_class_of_sounds_is_the_table_of_them(tmp_path):

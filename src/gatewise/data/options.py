@@ -26,6 +26,7 @@ class ReadOptions:
     decimal: str | None = None
     time_format: str | None = None
     letter_case: str | None = None
+    label_separator: str | None = None
     repeats: str | None = None
     absent: str | None = None
     max_gap: int | None = None

@@ -21,6 +21,11 @@ class Ragged:
         lengths = np.array([len(row) for row in rows], np.int64)
         return cls(np.concatenate(filled) if filled else np.zeros(0, dtype), lengths)
 
+    @classmethod
+    def singles(cls, values: np.ndarray) -> "Ragged":
+        """A row for each value."""
+        return cls(values, np.ones(len(values), np.int64))
+
     def split(self) -> list[np.ndarray]:
         return np.split(self.values, self.starts[1:]) if len(self) else []
 

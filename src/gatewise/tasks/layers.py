@@ -26,7 +26,9 @@ def recurrent(settings: Any, input_size: int, forget_bias: float = 1.0, **option
     try:
         traced = cell.trace(input_size, sizes["hidden_size"])
         if cell.keep or cell.write:
-            sizes["forget_bias"] = forget_bias
+            sizes["forget_bias"] = None if sizes.get("chrono") else forget_bias
+        else:
+            sizes.pop("chrono", None)
         if not recurrent_matrices(traced):
             sizes.pop("recurrent_dropout", None)
         return Recurrent(cell, input_size, **sizes)

@@ -1,5 +1,6 @@
 """Every option of every task, declared once for Python and the commands. No torch here: help shows these."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
@@ -37,8 +38,10 @@ class Option(NamedTuple):
         value = value.item() if hasattr(value, "item") and self.kind is not list else value
         if self.kind is list:
             return [str(each) for each in ([value] if isinstance(value, str | int) else value)]
-        if isinstance(value, list | tuple) and name == "time":
+        if isinstance(value, list | tuple) and name in ("time", "target"):
             value = ",".join(map(str, value))
+        if isinstance(value, Mapping) and name == "class_weight":
+            value = json.dumps({str(label): weight for label, weight in value.items()}, default=float)
         if self.choices and isinstance(value, str | bool):
             value = _OTHER_SPELLINGS.get(value, value)
         if self.choices and value not in self.choices:
@@ -92,6 +95,10 @@ OPTIONS = {
     "id": _column("The column that names each row's sequence, in a long table."),
     "time": _column("The column of dates or step numbers, or several such as year,month,day."),
     "features": _column("The input columns.", list, "every other column of numbers"),
+    "weight": Option("The column that says how much each row counts in training.", str, "COLUMN", "none"),
+    "class_weight": Option(
+        'How much each label counts in training: balanced, or such as {"fraud": 5}.', str, "WEIGHTS", "1 each"
+    ),
     "static": _covariates("Covariates that are constant within a series."),
     "future": _covariates("Covariates whose future is known."),
     "past": _covariates("Covariates known only up to the forecast's start."),
@@ -105,6 +112,9 @@ OPTIONS = {
         metavar="FORMAT",
     ),
     "letter_case": _reading("Whether labels or ids such as CM and Cm stay apart.", "keep ignore"),
+    "label_separator": _reading(
+        "What stands between several labels in a cell.", metavar="TEXT", unset="none"
+    ),
     "repeats": _reading("What to take of rows that have the same time.", "mean sum last keep", unset="stop"),
     "absent": _reading("What a step without a row means.", "zero unknown", unset="unknown, if there are few"),
     "max_gap": Option(
@@ -227,24 +237,32 @@ class LongTableSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SignalSettings(LongTableSettings):
+class SupervisedSettings(LongTableSettings):
+    """What the classifier and the regressor take."""
+
+    layers: int = 1
+    target: Columns = None
+    text: str | None = None
     audio: str | None = None
     features: Columns = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClassifierSettings(SignalSettings):
-    layers: int = 1
-    target: str | None = None
-    text: str | None = None
+    weight: str | None = None
     vectors: Any = None
+    window: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class RegressorSettings(SignalSettings):
-    layers: int = 1
+class ClassifierSettings(SupervisedSettings):
+    target: Columns = field(
+        default=None, metadata={"option": _column("The column of labels, or several columns of 0 and 1.")}
+    )
+    label_separator: str | None = None
+    class_weight: Any = None
+    unidirectional: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressorSettings(SupervisedSettings):
     target: Columns = field(default=None, metadata={"option": _column("The columns to learn.", list)})
-    window: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,7 +37,7 @@ def read_steps(
 ) -> Steps:
     chosen = table.options
     identity = columns.find(table, chosen.id, trained.get("id"), columns.ID_NAMES)
-    named = columns.all_named(table, [chosen.target] if isinstance(chosen.target, str) else chosen.target)
+    named = columns.all_named(table, chosen.target)
     time = time_columns.named_time_columns(table, trained.get("time"), identity, *named)
     ids, groups = group_numbers(table, identity, time)
     if chosen.id is None and not trained.get("id") and len(ids) == len(table):

@@ -20,6 +20,7 @@ from gatewise.data.table.gaps import check_gaps
 from gatewise.data.table.numbers import MAX_MAGNITUDE, numeric_columns, with_numbers_as_data
 from gatewise.data.table.offsets import without_offsets
 from gatewise.data.table.table import Table
+from gatewise.data.text.texts import has_prose
 from gatewise.errors import InputError
 
 log = logging.getLogger("gatewise")
@@ -73,8 +74,8 @@ def opened(data: Any, expected: Sequence[str], options: ReadOptions, has_texts: 
     return read_table(data, expected, options, has_texts)
 
 
-def holds_signals(data: Any) -> bool:
-    """Whether opened data is something other than texts."""
+def holds_signals(data: Any, has_given: bool = False) -> bool:
+    """Whether opened data is something other than texts. With `has_given`, its answers are not in it."""
     if not isinstance(data, Table):
         return True
     chosen = data.options
@@ -87,16 +88,20 @@ def holds_signals(data: Any) -> bool:
     if columns.usually_named(data, columns.TEXT_NAMES) is not None:
         return False
     identity = columns.usually_named(data, columns.ID_NAMES)
-    label = columns.find(data, chosen.target, None, columns.LABEL_NAMES)
-    spare = columns.others(data, identity, label)
+    label = columns.usually_named(data, columns.LABEL_NAMES)
+    targets = columns.all_named(data, chosen.target) or ([] if label is None else [label])
+    spare = columns.others(data, identity, *targets)
     numeric = numeric_columns(data, spare)
     if identity is not None and numeric and 2 * len(factorised(data.columns[identity])[0]) <= len(data):
         return True
     worded = [c for c in spare if c not in numeric and not time_columns.look_like_dates(data.sample(c))]
     # The one column of words may be the label, if it has few different ones.
     is_label = (
-        label is None and len(worded) == 1 and data.sample(worded[0]).n_unique() <= min(50, len(data) // 4)
+        not targets and len(worded) == 1 and data.sample(worded[0]).n_unique() <= min(50, len(data) // 4)
     )
+    has_time = len(numeric) + len(worded) < len(spare) or any(map(time_columns.is_time_name, data.names))
+    if (targets or has_given) and numeric and (not worded or (has_time and len(numeric) > 1 and not has_prose(data))):
+        return True
     return len(spare) - len(worded) > 1 and bool(numeric) and (not worded or is_label)
 
 
@@ -154,9 +159,7 @@ def _frames(
 
 
 def _whole(frames: Ragged, table: Table, targets: list[int], layout: dict[str, Any]) -> Signals:
-    return Signals(
-        frames, table, Ragged(np.arange(len(table)), np.ones(len(table), np.int64)), targets, layout
-    )
+    return Signals(frames, table, Ragged.singles(np.arange(len(table))), targets, layout)
 
 
 def _arrays(data: Any, options: ReadOptions) -> tuple[list[np.ndarray], Table]:

@@ -54,8 +54,9 @@ def find(
     return usually_named(table, groups, *taken) if column is None else column
 
 
-def all_named(table: Table, names: Iterable[str] | None) -> list[int]:
+def all_named(table: Table, names: str | Iterable[str] | None) -> list[int]:
     """An entry that names no column may be several names with commas between them."""
+    names = [names] if isinstance(names, str) else names
     split = ([name] if table.find(name) is not None else re.split("[,،]", name) for name in names or ())
     return list(dict.fromkeys(table.require(name) for part in split for name in part))
 

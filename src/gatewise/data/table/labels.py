@@ -62,27 +62,37 @@ def _label(cell: Any) -> Label:
     return cell if is_number else cell_text(cell).strip()
 
 
-def find_classes(labels: Labels) -> tuple[list[Label], np.ndarray]:
-    """Each class under its most common spelling, in sorted order; and the number of each row's."""
+def find_classes(labels: Labels, earlier: Sequence[Label] = ()) -> tuple[list[Label], np.ndarray]:
+    """Each class under its most common spelling, in sorted order; and the number of each row's.
+
+    The `earlier` classes come first, and keep their spellings.
+    """
     table = labels.table
     order = np.argsort(-np.bincount(labels.codes), kind="stable")
     names = [labels.distinct[index] for index in order]
     if (count := len({spelling_key(name).casefold() for name in names})) <= MAX_CLASSES:
         letter_case = table.options.settled("letter_case")
         usual = usual_spellings(names, letter_case, "label", lambda index: labels.where(names[index]))
-        count = len(set(usual))
+        numbers = dict(
+            zip(usual, matched([names[each] for each in usual], earlier, letter_case), strict=True)
+        )
+        new = [index for index, number in numbers.items() if number is None]
+        count = len(earlier) + len(new)
     if count > MAX_CLASSES:
         raise InputError(
             f"{table.source} has {count:,} different labels, past the limit of {MAX_CLASSES:,}; "
             "name the label column with --target"
         )
-    kept = sorted(set(usual), key=lambda index: (spelling_key(names[index]).casefold(), str(names[index])))
-    classes = [names[index] for index in kept]
+    # As `numpy.unique` orders them, which scikit-learn's scores expect.
+    new.sort(key=lambda index: (isinstance(names[index], str), names[index]))
+    numbers |= {index: number for number, index in enumerate(new, len(earlier))}
+    classes = [*earlier, *(names[index] for index in new)]
     if len(classes) < 2:
-        raise InputError(f"{table.source} has only the label {listing(classes)}; training needs at least two")
-    numbers = np.empty(len(names), np.int64)
-    numbers[order] = [kept.index(index) for index in usual]
-    return classes, numbers[labels.codes]
+        found = f"only the label {listing(classes)}" if classes else "no label"
+        raise InputError(f"{table.source} has {found}; training needs at least two")
+    of_distinct = np.empty(len(names), np.int64)
+    of_distinct[order] = np.array([numbers[index] for index in usual])
+    return classes, of_distinct[labels.codes]
 
 
 def class_numbers(labels: Labels, classes: Sequence[Label]) -> tuple[np.ndarray, list[Label]]:
@@ -92,4 +102,4 @@ def class_numbers(labels: Labels, classes: Sequence[Label]) -> tuple[np.ndarray,
     for index, label in enumerate(labels.distinct):
         if numbers[index] is None:
             numbers[index] = unknown.setdefault(spelling_key(label), (len(classes) + len(unknown), label))[0]
-    return np.array(numbers)[labels.codes], [label for _, label in unknown.values()]
+    return np.array(numbers, np.int64)[labels.codes], [label for _, label in unknown.values()]

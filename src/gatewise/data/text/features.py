@@ -76,20 +76,27 @@ class FeaturedTexts:
             Ragged(tokens, self.tokens.lengths[rows]), pieces.lengths, self.features[used], indices
         )
 
-    def tally(self, classes: np.ndarray, class_count: int) -> np.ndarray:
-        """How often each feature occurs in each class, where a text counts a word or a pair once."""
+    def tally(self, classes: Ragged, class_count: int, weights: np.ndarray | None = None) -> np.ndarray:
+        """How often each feature occurs in each class, where a text counts a word or a pair once.
+
+        `classes` holds those of each text. With `weights`, a text counts that much.
+        """
         rows, size = self.tokens.rows, len(self.features) * class_count
 
-        def once_a_text(values: np.ndarray) -> np.ndarray:
+        def once_a_text(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
             keys = np.sort(values * len(self) + rows)
             value, row = np.divmod(keys[np.diff(keys, prepend=-1) != 0], len(self))
-            return value * class_count + classes[row]
+            own = classes.take(row)
+            cells = np.repeat(value, own.lengths) * class_count + own.values
+            return cells, None if weights is None else np.repeat(weights[row], own.lengths)
 
-        word_classes, repeats = np.unique(once_a_text(self.tokens.values), return_counts=True)
+        cells, amounts = once_a_text(self.tokens.values)
+        word_classes, places = np.unique(cells, return_inverse=True)
         pieces = self.pieces.take(word_classes // class_count)
         cells = pieces.values * class_count + np.repeat(word_classes % class_count, pieces.lengths)
-        counts = np.bincount(cells, np.repeat(repeats, pieces.lengths), size).astype(np.int32)
-        counts += np.bincount(once_a_text(self.pairs), minlength=size)
+        counts = np.bincount(cells, np.repeat(np.bincount(places, amounts), pieces.lengths), size)
+        counts = counts.astype(np.int32 if weights is None else np.float32)
+        counts += np.bincount(*once_a_text(self.pairs), size)
         return counts.reshape(-1, class_count)
 
 

@@ -1,7 +1,7 @@
-"""Finds the text and label columns of a table, or says which option names them."""
+"""Finds the text and answer columns of a table, or says which option names them."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,20 +12,14 @@ from gatewise.data.options import ReadOptions
 from gatewise.data.reading import read_table
 from gatewise.data.table import columns
 from gatewise.data.table.cells import as_text, blocks, is_blank
-from gatewise.data.table.labels import Labels, read_labels
 from gatewise.data.table.table import Table, first_nested, listing
+from gatewise.data.table.time_columns import look_like_dates
 from gatewise.errors import InputError
 
 log = logging.getLogger("gatewise")
 
 # The features of a text take some hundred times its size.
 _BLOCK_BYTES, _MOST_BLOCK_ROWS = 1 << 18, 1 << 13
-
-
-@dataclass(frozen=True)
-class ColumnNames:
-    text: str | None = None
-    label: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,27 +44,36 @@ class Texts:
             yield replace(self, table=self.table.rows(start, stop))
 
 
-def read_labelled_texts(
-    data: Any, labels: Iterable[Any] | None, options: ReadOptions, trained: ColumnNames
-) -> tuple[Texts, Labels, ColumnNames]:
-    """The `trained` names, those a model learnt from, are used where they exist."""
-    expected = [name for name in (options.text, options.target, trained.text, trained.label) if name]
-    table = read_table(data, expected or ["text"] * (labels is not None), options, labels is not None)
-    if labels is not None:
-        text = _text_column(table.require_rows(), trained.text)
-        table = Table.from_columns({"text": table.columns[text], "label": labels}, options=options)
-        text, label = 0, 1
+def read_answered_texts(
+    data: Any,
+    options: ReadOptions,
+    trained_text: str | None = None,
+    trained_targets: Sequence[str] = (),
+    role: str | None = "label",
+) -> tuple[Texts, list[int]]:
+    """The texts, and the columns of their answers. The names that a model learnt from serve if they exist.
+
+    `role` is "label" or "target", as the user knows the answers, or None if they are not in the data.
+    """
+    asked = [options.target] if isinstance(options.target, str) else options.target or []
+    expected = [name for name in (options.text, *asked, trained_text, *trained_targets) if name]
+    table = read_table(data, expected or ["text"] * (role is None), options, role is None).require_rows()
+    targets: list[int] = []
+    if role is None:
+        text = _text_column(table, trained_text)
     else:
-        if not columns.has_known_name(table.require_rows(), expected) and columns.header_is_data(table):
+        if not columns.has_known_name(table, expected) and columns.header_is_data(table):
             table = table.with_header_as_data()
-        text, label = _text_and_label_columns(table, trained)
-    found = (
-        texts_of(table, text),
-        read_labels(table, label),
-        ColumnNames(table.names[text], table.names[label]),
-    )
-    columns.say_read(table, columns.counted(len(table), "row"), {"text": [text], "label": [label]})
-    return found
+        text, targets = _text_and_answer_columns(table, trained_text, trained_targets, role)
+    texts = texts_of(table, text)
+    columns.say_read(table, columns.counted(len(table), "row"), {"text": [text], role or "": targets})
+    return texts, targets
+
+
+def has_prose(table: Table) -> bool:
+    """Whether one of its columns reads like sentences."""
+    samples = map(table.sample, columns.others(table))
+    return any(_reads_like_text(sample) and not look_like_dates(sample) for sample in samples)
 
 
 def read_texts(data: Any, options: ReadOptions, trained: str | None) -> Texts:
@@ -106,33 +109,39 @@ def texts_of(table: Table, column: int) -> Texts:
     return Texts(table, column)
 
 
-def _text_and_label_columns(table: Table, trained: ColumnNames) -> tuple[int, int]:
+def _text_and_answer_columns(
+    table: Table, trained_text: str | None, trained: Sequence[str], role: str
+) -> tuple[int, list[int]]:
     if len(table.names) < 2:
         raise InputError(
-            f"{table.source} needs a text and a label column, and has only {listing(table.names)}"
+            f"{table.source} needs a text and a {role} column, and has only {listing(table.names)}"
         )
-    text = columns.named(table, table.options.text, trained.text)
-    label = columns.named(table, table.options.target, trained.label)
-    if label is None and trained.label is None:
-        label = columns.usually_named(table, columns.LABEL_NAMES, text)
+
+    def usual() -> list[int]:
+        names = columns.LABEL_NAMES if role == "label" else columns.TARGET_NAMES
+        return [column] if (column := columns.usually_named(table, names, text)) is not None else []
+
+    text = columns.named(table, table.options.text, trained_text)
+    targets = columns.all_named(table, table.options.target)
+    if not targets and (len(trained) > 1 or (trained and table.find(trained[0]) is not None)):
+        targets = list(map(table.require, trained))
+    if not targets and not trained:
+        targets = usual()
     if text is None:
-        text = _text_column(table, None, label)
-    if label is None:
-        label = columns.usually_named(table, columns.LABEL_NAMES, text)
-    if label is None:
-        label = columns.only(table, columns.others(table, text), "label", "--target")
-    if text == label:
-        raise InputError(f"column {table.names[text]!r} cannot be both the text and the label")
-    return text, label
+        text = _text_column(table, None, *targets)
+    targets = targets or usual() or [columns.only(table, columns.others(table, text), role, "--target")]
+    if text in targets:
+        raise InputError(f"column {table.names[text]!r} cannot be both the text and the {role}")
+    return text, targets
 
 
-def _text_column(table: Table, trained: str | None, label: int | None = None) -> int:
+def _text_column(table: Table, trained: str | None, *targets: int) -> int:
     text = columns.named(table, table.options.text, trained)
     if text is None:
-        text = columns.usually_named(table, columns.TEXT_NAMES, label)
+        text = columns.usually_named(table, columns.TEXT_NAMES, *targets)
     if text is not None:
         return text
-    others = columns.others(table, label)
+    others = columns.others(table, *targets)
     if len(others) > 1:
         others = [column for column in others if _reads_like_text(table.sample(column))]
     return columns.only(table, others, "text", "--text")

@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from gatewise.data.ragged import Ragged
-from gatewise.data.table.labels import class_numbers
 from gatewise.data.table.table import listing
 from gatewise.data.text.words import split_words
 from gatewise.report.findings import Finding
@@ -58,50 +57,48 @@ def label_findings(labels: Sequence[Any], actual: np.ndarray, predicted: np.ndar
         yield Finding("problem" if share >= 0.1 else "note", text, "Add training examples with those labels.")
 
 
+def _joined(labels: Any) -> str:
+    return (", ".join(map(str, labels)) or "no label") if isinstance(labels, list) else str(labels)
+
+
 class ClassifierView(TaskView):
     def __init__(self, model: Any, data: Any, targets: Any, chosen: Any) -> None:
         super().__init__(model, data, targets, chosen)
-        rows = model._read_labelled(data, targets, chosen)
-        self.texts = rows.inputs if model._reads_text else None
-        self.actual, unknown = class_numbers(rows.labels, model.classes)
-        self.labels = [*model.classes, *unknown]
-        self.examples = model._as_examples(rows, np.zeros_like(self.actual))
-        scores = model._log_probabilities(self.examples)
-        self.predicted, every = scores.argmax(1), np.arange(len(scores))
-        self.badness = -np.pad(scores, [(0, 0), (0, len(unknown))], constant_values=-np.inf)[
-            every, self.actual
-        ]
-        wrong = [row for row in self.worst() if self.actual[row] != self.predicted[row]]
-        errors = [
-            [
-                self.texts[row] if self.texts else rows.table.where(row),
-                self.labels[self.actual[row]],
-                f"{self.labels[self.predicted[row]]} ({np.exp(scores[row].max()):.0%})",
+        results = self.results = model._results(data, targets, chosen)
+        self.examples, self.badness, self.labels = results.examples, results.errors, results.labels
+        self.texts = results.inputs if model.schema["input"] == "text" else None
+        self.are_steps, self.are_several = model.schema.get("per_step", False), results.truth.ndim > 1
+        self.actual, self.predicted = results.truth, results.probabilities.argmax(1)
+        self.pictures = (
+            [] if self.are_several else [confusion_picture(self.labels, self.actual, self.predicted)]
+        )
+        if not self.are_steps:
+            wrong = [row for row in self.worst() if results.actual[row] != results.predicted[row]]
+            errors = [
+                [own.input, _joined(own.actual), f"{_joined(own.predicted)} ({own.confidence:.0%})"]
+                for own in (results[row] for row in wrong)
             ]
-            for row in wrong
-        ]
-        self.pictures = [
-            confusion_picture(self.labels, self.actual, self.predicted),
-            table_picture(
-                "Worst errors",
-                ["Input", "Actual", "Predicted"],
-                errors,
-                "A confident error is often a wrong label.",
-                examples=wrong,
-            ),
-        ]
+            note = "A confident error is often a wrong label."
+            names = ["Input", "Actual", "Predicted"]
+            self.pictures.append(table_picture("Worst errors", names, errors, note, examples=wrong))
 
     def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
-        return label_findings(self.labels, self.actual, self.predicted)
+        return iter(()) if self.are_several else label_findings(self.labels, self.actual, self.predicted)
+
+    def scope(self) -> str:
+        return f"Scored on {counted(len(self.actual), 'step')}." if self.are_steps else super().scope()
 
     def title(self, row: int) -> str:
-        actual, predicted = (isolated(self.labels[side[row]]) for side in (self.actual, self.predicted))
-        verdict = (
-            f"right: {actual}"
-            if self.actual[row] == self.predicted[row]
-            else f"wrong: {predicted} for {actual}"
-        )
+        own = self.results[row]
+        if self.are_steps:
+            return f"{counted(int((own.actual != own.predicted).sum()), 'step')} wrong"
+        actual, predicted = isolated(_joined(own.actual)), isolated(_joined(own.predicted))
+        verdict = f"right: {actual}" if own.actual == own.predicted else f"wrong: {predicted} for {actual}"
         return f"{verdict}. {isolated(self.texts[row])}" if self.texts else verdict
+
+    def shows(self, layer: str) -> bool:
+        """Pooling and the reservoir learn nothing."""
+        return layer.endswith("recurrent")
 
     def tokens(self, row: int, layer: str) -> Sequence[str] | None:
         if not self.texts:
@@ -110,8 +107,14 @@ class ClassifierView(TaskView):
         return [words[place] for place in places.values]
 
     def score(self, batch: Any, row: int) -> tuple[Any, str]:
-        chosen = self.predicted[row]
-        return lambda scores: log_odds(scores[0], chosen), f"the odds of “{self.labels[chosen]}”"
+        """The likeliest label; of a series, at its last step."""
+        chosen = self.predicted[self.examples.lengths[: row + 1].sum() - 1 if self.are_steps else row]
+
+        def odds(scores: Tensor) -> Tensor:
+            last = scores.flatten(0, -2)[-1]
+            return last[chosen] if self.are_several else log_odds(last, chosen)
+
+        return odds, f"the odds of “{self.labels[chosen]}”" + " at the last step" * self.are_steps
 
     def faded(self, batch: Any, presence: Tensor) -> Any:
         return (

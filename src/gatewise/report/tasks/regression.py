@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gatewise.data.ragged import Ragged
 from gatewise.report.findings import Finding
 from gatewise.report.page import numbers
 from gatewise.report.tasks.view import (
@@ -38,15 +37,10 @@ def _scatter_picture(name: str, actual: np.ndarray, predicted: np.ndarray) -> Pi
 class RegressorView(TaskView):
     def __init__(self, model: Any, data: Any, targets: Any, chosen: Any) -> None:
         super().__init__(model, data, targets, chosen)
-        rows = model._read_answered(data, targets, chosen)
-        self.examples, self.are_steps = model._as_examples(rows), rows.are_steps
-        actual, predicted = rows.answers, model._numbers(rows.signals)
+        results = model._results(data, targets, chosen)
+        self.examples, self.are_steps = results.examples, model.schema["per_step"]
+        self.badness, actual, predicted = results.errors, results.truth, results.numbers
         self.names = model.schema["targets"] or [f"answer {number}" for number in range(actual.shape[1])]
-        squares = np.nan_to_num(np.square(actual - predicted)[:, 0])
-        lengths = self.examples.lengths
-        self.badness = (
-            np.bincount(Ragged(squares, lengths).rows, squares) / lengths if self.are_steps else squares
-        )
         self.pictures = [
             _scatter_picture(*each)
             for each in zip(self.names[:_MOST_TARGETS], actual.T, predicted.T, strict=False)
@@ -83,7 +77,7 @@ class RegressorView(TaskView):
             yield Finding("problem", text, f"Check `--target` and `--features`, and {LIKE_TRAINING}.")
 
     def title(self, row: int) -> str:
-        return f"error {np.sqrt(self.badness[row]):.3g}"
+        return f"error {self.badness[row]:.3g}"
 
     def score(self, batch: Any, row: int) -> tuple[Any, str]:
         name = f"{self.names[0]} at the last step" if self.are_steps else self.names[0]

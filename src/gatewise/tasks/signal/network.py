@@ -1,46 +1,21 @@
 """The networks for sensors and sound. Axes: T steps, B sequences, C channels, H hidden, K outputs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gatewise.data.ragged import Ragged
 from gatewise.data.signal.audio import check_model_rate
 from gatewise.tasks.layers import dropout, locked_dropout, maximum_over_time, recurrent, within
+from gatewise.tasks.settings import Settings
 from gatewise.tasks.signal.features import FEWEST_HELD_OUT as FEWEST_HELD_OUT
-from gatewise.tasks.signal.features import MAX_SCALED, SOUND_STRIDE, mean_and_deviation
-from gatewise.training.objective import Loss, Network, epochs_for
-
-# A typical sequence is stacked into at most this many steps: fewer steps learn faster and cost less.
-_USUAL_STEPS = 50
-
-
-class SignalBatch(NamedTuple):
-    frames: Tensor  # (T, B, C), NaN where a channel has had no value yet
-    lengths: Tensor  # (B,)
-    answers: Tensor  # (B,) classes or (B, K) numbers; for an answer at each step, (T, B, K)
-
-
-@dataclass(frozen=True)
-class SignalExamples:
-    frames: Ragged
-    answers: np.ndarray
-
-    @property
-    def lengths(self) -> np.ndarray:
-        return self.frames.lengths
-
-    def take(self, rows: np.ndarray) -> "SignalExamples":
-        return SignalExamples(self.frames.take(rows), self.answers[rows])
-
-    def batch(self, rows: np.ndarray) -> SignalBatch:
-        frames = self.frames.take(rows)
-        return SignalBatch(*map(torch.as_tensor, (frames.padded(), frames.lengths, self.answers[rows])))
+from gatewise.tasks.signal.features import MAX_SCALED, SignalBatch, mean_and_deviation
+from gatewise.tasks.signal.features import SOUND_STRIDE as SOUND_STRIDE
+from gatewise.tasks.supervised.heads import Head
+from gatewise.training.objective import Loss, Network
 
 
 class Scaling(nn.Module):
@@ -62,6 +37,10 @@ class Scaling(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.deviation
 
+    def bounded(self, x: Tensor) -> Tensor:
+        """Scaled, with the mean for a missing value and a limit on a wild one."""
+        return self(x).nan_to_num().clamp(-MAX_SCALED, MAX_SCALED)
+
 
 class SignalEncoder(nn.Module):
     """Scales the frames, stacks `stride` of them into a step, and reads the steps with recurrent layers."""
@@ -81,8 +60,8 @@ class SignalEncoder(nn.Module):
         """States (T, B, H), and how many steps each sequence has now."""
         is_noisy = self.training and self.noise > 0
         if is_noisy and self.is_sound:
-            frames, lengths = _varied_sound(frames, lengths, self.noise)
-        x = self.scaling(frames).nan_to_num().clamp(-MAX_SCALED, MAX_SCALED)
+            frames, lengths = varied_sound(frames, lengths, self.noise)
+        x = self.scaling.bounded(frames)
         if is_noisy and self.is_sound:
             x = x * _kept_bands(x.shape[1], x.shape[2], self.noise)
         size = x.shape[0]
@@ -96,42 +75,37 @@ class SignalEncoder(nn.Module):
 class PoolingNetwork(Network):
     """One answer for each sequence, from the mean, maximum and ends of the states."""
 
-    def __init__(self, layout: Mapping[str, Any], stride: int, outputs: int, settings: Any) -> None:
+    def __init__(self, layout: Mapping[str, Any], stride: int, answers: Head, settings: Settings) -> None:
         super().__init__()
         self.encoder = SignalEncoder(layout, stride, settings)
-        self.output = nn.Linear(4 * self.encoder.recurrent.output_size, outputs)
+        self.output = nn.Linear(4 * self.encoder.recurrent.output_size, answers.size)
+        self.answers = answers
+        #: A second opinion, which is fitted once this network is trained.
+        self.reservoir: nn.Module | None = None
 
     def forward(self, batch: SignalBatch) -> Tensor:
         """(B, K)."""
+        outputs = self.own_outputs(batch)
+        if self.reservoir is None:
+            return outputs
+        return self.reservoir(self.encoder.scaling.bounded(batch.frames), batch.lengths, outputs)
+
+    def own_outputs(self, batch: SignalBatch) -> Tensor:
         states, steps = self.encoder(batch.frames, batch.lengths)
-        last = states[steps - 1, torch.arange(len(steps))]
+        last = states[steps - 1, torch.arange(steps.shape[0])]
         pooled = torch.cat(
             [states.sum(0) / steps[:, None], maximum_over_time(states), states[0], last], dim=1
         )
-        return self.output(locked_dropout(pooled[None], self.encoder.noise, self.training)[0])
+        return self.answers(self.output(locked_dropout(pooled[None], self.encoder.noise, self.training)[0]))
 
-
-class SignalClassifier(PoolingNetwork):
     def loss(self, batch: SignalBatch) -> Loss:
-        total = functional.cross_entropy(self(batch), batch.answers, reduction="sum", label_smoothing=0.1)
-        return Loss(total, len(batch.answers))
+        return self.answers.loss(self.own_outputs(batch), batch.answers, batch.weights)
+
+    def example_calls(self, steps: int, rows: int) -> dict[str, tuple]:
+        return {"forward": (SignalBatch.example(steps, rows, len(self.encoder.scaling.mean)),)}
 
 
-def suited_stride(layout: Mapping[str, Any], lengths: np.ndarray) -> int:
-    return max(SOUND_STRIDE if layout.get("rate") else 1, -(-int(np.median(lengths)) // _USUAL_STEPS))
-
-
-def suited_settings(settings: Any, layout: Mapping[str, Any], count: int) -> Any:
-    settings = settings.filled(
-        hidden_size=128 if layout.get("rate") or count >= 2000 else 64,
-        dropout=0.3,
-        batch_size=int(np.clip(count // 16, 8, 32 if count < 5000 else 64)),
-    )
-    steps = 2500 if layout.get("rate") else 1200
-    return settings.filled(epochs=epochs_for(steps, count, settings.batch_size, 20, 150))
-
-
-def _varied_sound(frames: Tensor, lengths: Tensor, strength: float) -> tuple[Tensor, Tensor]:
+def varied_sound(frames: Tensor, lengths: Tensor, strength: float) -> tuple[Tensor, Tensor]:
     """Each sound at another speed, loudness and tone, as another take or microphone would give."""
     rows, bands = frames.shape[1:]
     speed = torch.exp(0.6 * strength * (2 * torch.rand(rows) - 1))

@@ -1,0 +1,1 @@
+"""What the classifier and the regressor share: they differ only in the answers that they learn."""
