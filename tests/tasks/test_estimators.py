@@ -42,7 +42,9 @@ def test_batches_hold_each_example_once_and_lead_to_every_weight(name):
     model, data = trained(name), RECIPES[name][1]()
     rows, batches = zip(*model.batches(*data), strict=True)
     assert sorted(np.concatenate(rows)) == list(range(len(model.examples(*data).lengths)))
-    gradients = torch.autograd.grad(model.network.loss(batches[0]).total, [own for own in model.network.parameters() if own.requires_grad])
+    gradients = torch.autograd.grad(
+        model.network.loss(batches[0]).total, [own for own in model.network.parameters() if own.requires_grad]
+    )
     assert all(gradient.to_dense().isfinite().all() for gradient in gradients)
 
 

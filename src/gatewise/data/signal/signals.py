@@ -100,7 +100,11 @@ def holds_signals(data: Any, has_given: bool = False) -> bool:
         not targets and len(worded) == 1 and data.sample(worded[0]).n_unique() <= min(50, len(data) // 4)
     )
     has_time = len(numeric) + len(worded) < len(spare) or any(map(time_columns.is_time_name, data.names))
-    if (targets or has_given) and numeric and (not worded or (has_time and len(numeric) > 1 and not has_prose(data))):
+    if (
+        (targets or has_given)
+        and numeric
+        and (not worded or (has_time and len(numeric) > 1 and not has_prose(data)))
+    ):
         return True
     return len(spare) - len(worded) > 1 and bool(numeric) and (not worded or is_label)
 

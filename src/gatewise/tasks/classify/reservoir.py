@@ -174,7 +174,9 @@ class Reservoir(nn.Module):
         guessed = 1 - np.bincount(classes, weights).max() / weights.sum()
         share = 0.25 + 0.75 * min(1, errors / max(guessed, 1e-9)) ** 2
         self.network_share.fill_(share)
-        _fill(self, "shift", (1 - share) * np.log(class_weights.clip(min=1e-9)))
+        # Both sides know how common each class is, which must count only once.
+        priors = 1 + np.bincount(classes, weights * class_weights[classes], len(class_weights))
+        _fill(self, "shift", np.log(class_weights.clip(min=1e-9)) - share * np.log(priors))
 
 
 def fitted_reservoir(
