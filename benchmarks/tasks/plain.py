@@ -61,6 +61,7 @@ def torch_functions():
 
     with (
         patch.object(layers, "_ONEDNN_WORK", math.inf),
+        patch("gatewise.tasks.seq2seq.network._FEWEST_FUSED", math.inf),
         patch.object(language_model, "summed_cross_entropy", summed),
     ):
         yield

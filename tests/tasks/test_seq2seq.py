@@ -1,3 +1,5 @@
+import copy
+import math
 from itertools import product
 
 import numpy as np
@@ -84,3 +86,14 @@ def test_it_says_when_the_targets_have_nothing_to_do_with_the_sources(is_shuffle
         *valid, valid=valid, start_from=trained("seq2seq"), learning_rate=1e-9
     )
     assert ("no better than guessing" in caplog.text) == is_shuffled
+
+
+@pytest.mark.parametrize("sources", [["0123", "3", "21"], ["", "", ""]])
+def test_fused_attention_has_the_plain_ones_loss_and_gradients(sources, monkeypatch):
+    ((_, batch),) = trained("seq2seq").batches(sources, ["zero one two three", "three", "two one"])
+    network, found = copy.deepcopy(trained("seq2seq").network).train(), []
+    for fewest in (0, math.inf):
+        monkeypatch.setattr("gatewise.tasks.seq2seq.network._FEWEST_FUSED", fewest)
+        loss = network.loss(batch).total
+        found.append([loss, *torch.autograd.grad(loss, list(network.parameters()))])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)

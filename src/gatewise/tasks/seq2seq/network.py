@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gatewise.data.text.tokens import END
+from gatewise.nn.scan import scan
 from gatewise.tasks.layers import apply_linear, as_hx, as_states, dropout, recurrent, within
 from gatewise.tasks.seq2seq.features import Memory, PairBatch
 from gatewise.tasks.signal.network import Scaling
@@ -16,6 +17,8 @@ from gatewise.training.objective import Loss, Network, as_tensors
 
 _ATTENTION_SIZE = 64
 _BLOCK_ENERGIES = 1 << 22
+# With fewer sums than this, a call of `scan` costs more than it saves.
+_FEWEST_FUSED = 1 << 17
 
 
 class AttentionNetwork(Network):
@@ -127,13 +130,21 @@ class AttentionNetwork(Network):
         )
 
     def _attention(self, memory: Memory, queries: Tensor) -> Tensor:
-        most = max(1, _BLOCK_ENERGIES // memory.keys.numel())
-        blocks = [queries] if queries.shape[1] <= most else queries.split(most, dim=1)
-        energies = [
-            ((block[:, :, None] + memory.keys[:, None]).tanh_() * self.energy.to(block.dtype)).sum(3)
-            for block in blocks
-        ]
-        return (torch.cat(energies, dim=1) + memory.bias).softmax(2)
+        """For queries (B, Q, attention size), the weights (B, Q, S)."""
+        keys, count = memory.keys, queries.shape[1]
+        if self.training and keys.is_cpu and count * keys.numel() >= _FEWEST_FUSED:
+            # A fused loop over the queries never holds the (B, Q, S, attention size) sums, or their gradient.
+            fused = scan(self._step_energies, None, queries.transpose(0, 1).float(), static=keys.float())[1]
+            energies = fused.transpose(0, 1)
+        else:
+            most = max(1, _BLOCK_ENERGIES // keys.numel())
+            blocks = [queries] if count <= most else queries.split(most, dim=1)
+            parts = [(block[:, :, None] + keys[:, None]).tanh_() @ self.energy for block in blocks]
+            energies = torch.cat(parts, dim=1)
+        return (energies + memory.bias).softmax(2)
+
+    def _step_energies(self, carry: None, query: Tensor, keys: Tensor) -> tuple[None, Tensor]:
+        return carry, ((query[:, None] + keys).tanh() * self.energy).sum(2)
 
     def _dropped(self, x: Tensor) -> Tensor:
         return dropout(x, self.noise, self.training)
