@@ -25,3 +25,10 @@ def kernel_cache(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def tiled(monkeypatch):
+    """Any state that can be tiled is, however short its columns and its sequences."""
+    monkeypatch.setattr("gatewise.nn._execution.matrix_states._LEAST_HEIGHT", 1)
+    monkeypatch.setattr("gatewise.nn._execution.matrix_states._FEWEST_STEPS", 1)

@@ -156,14 +156,14 @@ def test_a_head_has_32_units_or_the_next_size_that_fits(units, heads):
 
 
 @pytest.mark.parametrize("name", ["mlstm", "gated_deltanet"])
-def test_heads_large_enough_for_the_tiled_kernels(name):
+def test_heads_large_enough_for_the_tiled_kernels(name, tiled):
     layer = unsettled(nn.Recurrent(name, INPUT, 64, dtype=torch.float64))
     x, hx = sequences(), random_state(layer, ROWS)
     expected = written_out.run(written_out.STEPS[name], layer, x, hx, [STEPS] * ROWS)[:2]
     assert_close(outcome(layer, x, hx), with_gradients(expected, x, hx, layer))
 
 
-def test_noise_for_each_row_reaches_the_tiled_kernels():
+def test_noise_for_each_row_reaches_the_tiled_kernels(tiled):
     layer, x = nn.Recurrent("gated_deltanet", INPUT, 64, dtype=torch.float64, input_dropout=0.3), sequences()
 
     def seeded(backend):

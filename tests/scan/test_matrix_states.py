@@ -26,12 +26,16 @@ def rand(*shape, scale=1.0):
 
 
 @pytest.fixture(autouse=True)
-def launches():
+def launches(tiled):
     """Each test has to reach the tiled kernels, and threads share the smallest job."""
     matrix_states._prepared.cache_clear()
     spy = patch.object(TiledLaunch, "forward", autospec=True, side_effect=TiledLaunch.forward)
     before = torch.get_num_threads()
-    with spy as forward, patch.object(kernel, "_WORK_PER_THREAD", 1), free_cores(2):
+    with (
+        spy as forward,
+        patch.object(kernel, "_WORK_PER_THREAD", 1),
+        free_cores(2),
+    ):
         yield forward
     torch.set_num_threads(before)
     assert forward.called

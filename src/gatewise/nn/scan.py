@@ -27,25 +27,27 @@ def scan(
 ) -> tuple[Any, Any]:
     """Run `carry, y = step(carry, x)` through time as fused kernels, and return the last carry and all `y`.
 
+    `step` is batched torch code that treats each row alone. Its weights are the modules and tensors that it
+    closes over. The carry, the inputs and the outputs are tensors, None, or tuples, lists or dicts of them.
+    What cannot be fused raises `CellError`, which names the line.
+
+    Args:
+        step: The body of the loop. It returns the next carry and that step's output.
+        init: The first carry, (batch, ...).
+        xs: The inputs, (time, batch, ...), or None.
+        static: (batch, ...), the same at every step. If it is given, `step` takes it as a third argument.
+        lengths: (batch,). Outputs past a row's end are 0, and its carry is taken there.
+        resets: (time, batch), True where a new segment starts, from `init`.
+        reverse: Whether each row runs from its end. Outputs stay in the order of `xs`.
+        steps: The number of steps, if there are no `xs`.
+        backend: As for the layers.
+
+    Example:
         def step(h, x):
             h = torch.tanh(linear(x) + recurrent(h))
             return h, h
 
         h, ys = gatewise.scan(step, torch.zeros(batch, 64), xs)
-
-    `step` is batched torch code that treats each row alone. Its weights are the modules and tensors that it
-    closes over. `init`, `xs`, `static` and both results of `step` are tensors, None, or tuples, lists or
-    dicts of them.
-
-    - `init` is (batch, ...), and `xs` (time, batch, ...). Without `xs`, give the number of `steps`.
-    - `static` is (batch, ...) and the same at every step. If it is given, `step` takes it as a third
-      argument.
-    - `lengths` is (batch,). Outputs past a row's end are 0, and its carry is taken there.
-    - `resets` is bool (time, batch): True where a new segment starts, from `init`.
-    - `reverse` runs each row from its end. Outputs stay in the order of `xs`.
-    - `backend` is as for the layers.
-
-    What cannot be fused raises `CellError`, which names the line.
     """
     options = ScanOptions(lengths, resets, bool(reverse), steps, backend)
     if is_dynamo_compiling():

@@ -3,7 +3,7 @@
 Products by weights, and whatever mixes heads or columns, have to come before it or after it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
@@ -29,13 +29,24 @@ class Axis(NamedTuple):
     stride: int
 
 
-class Core(NamedTuple):
-    """`step` has no parameters. `inputs` and `outputs` are what its own are in the whole step."""
+class Part(NamedTuple):
+    """A piece of a step. `inputs` and `outputs` are what those of its own `step` are in the whole one."""
 
     step: Step
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
+
+
+class Parts(NamedTuple):
+    """Only the `core` has states, and it has no parameters: what follows from those is a STATIC input of
+    it."""
+
+    before: Part | None
+    core: Part
+    after: Part | None
     axes: tuple[Axis, ...]
+    # The elements of the largest state that are left in one head and column.
+    height: int
 
 
 def largest_state(step: Step) -> Node:
@@ -100,36 +111,45 @@ class _Search:
         return True
 
 
-def _as_leaves(nodes: list[Node]) -> Mapping[Node, tuple[Node, Node]]:
-    """For each node, its values without repeats, and the leaf that stands for those."""
-    found = {}
-    for at, node in enumerate(nodes):
-        values = views.permute(node, views.varying_axes(node))
-        op = Op.STATIC if not node.batched else Op.INPUT if node.args else node.op
-        found[node] = values, leaf(op, f"input {at}", values.shape)
-    return found
+def _part(step: Step, outputs: Sequence[Node], given: set[Node], *, is_core: bool = False) -> Part:
+    """What computes `outputs` from the `given` nodes, each of which it takes without its repeats."""
+    roots = [*outputs, *step.updates * is_core]
+    order = walk(roots, given.__contains__)
+    inputs, replacements = dict[Node, Node](), {}
+    # Back ends expect a value for each step first.
+    for node in sorted((n for n in order if n in given), key=lambda n: n.op in PER_SEQUENCE or not n.batched):
+        axes = views.varying_axes(node)
+        values, op = (
+            views.permute(node, axes),
+            Op.STATIC if not node.batched else Op.INPUT if node.args else node.op,
+        )
+        inputs.setdefault(values, leaf(op, f"input {len(inputs)}", values.shape))
+        replacements[node] = views.spread(inputs[values], axes, node.shape)
+    own = replace(step, inputs=tuple(inputs.values()), outputs=tuple(outputs))
+    own = replace(own, parameters=()) if is_core else replace(own, states=(), updates=(), initial=())
+    return Part(own.rewritten(replacements), tuple(inputs), tuple(outputs))
 
 
 @lru_cache(maxsize=512)
-def matrix_core(step: Step) -> Core | None:
+def find_parts(step: Step) -> Parts | None:
     if not step.states or (state := largest_state(step)).rank < 2 or state.size < _SMALLEST_STATE:
         return None
     search = _Search(step)
     if search.outputs(search.late) is None or any(node.op is Op.LOOP for node in search.order):
         return None
     axes = tuple(filter(search.take, map(Axis, state.shape, dense_strides(state.shape))))
-    if not axes or state.size < _RATIO * prod(axis.size for axis in axes):
+    height = state.size // prod(axis.size for axis in axes)
+    if not axes or height < _RATIO:
         return None
-    outputs = tuple(search.outputs(search.late) or ())
-    roots = outputs + step.updates
-    given = _as_leaves([node for node in walk(roots, search.early.__contains__) if node in search.early])
-    if any(
-        values.args and own.op not in PER_SEQUENCE and own.size > search.most
-        for values, own in given.values()
+    core = _part(step, search.outputs(search.late) or (), search.early, is_core=True)
+    rest = [node for node in dict.fromkeys(step.outputs) if node not in core.outputs]
+    after = _part(step, rest, {*core.outputs, *(n for n in search.early if n.batched)}) if rest else None
+    taken = dict.fromkeys(core.inputs + (after.inputs if after else ()))
+    computed = [node for node in taken if node.batched and node.args and node not in core.outputs]
+    before = _part(step, computed, set(step.inputs)) if computed else None
+    parts = [part.step for part in (before, core, after) if part]
+    if any(n.size > search.most for n in computed) or any(
+        not s.inputs or s.inputs[0].op in PER_SEQUENCE for s in parts
     ):
         return None
-    spread = {
-        node: views.spread(own, views.varying_axes(node), node.shape) for node, (_, own) in given.items()
-    }
-    core = replace(step, inputs=tuple(own for _, own in given.values()), parameters=(), outputs=outputs)
-    return Core(core.rewritten(spread), tuple(values for values, _ in given.values()), outputs, axes)
+    return Parts(before, core, after, axes, height)

@@ -109,7 +109,7 @@ def _with_columns_last(tiling: Tiling) -> Step:
 
 @lru_cache(maxsize=512)
 def tile(step: Step, axes: tuple[Axis, ...], lanes: int, room: int) -> Tiling | None:
-    """For the step of a `Core`. A tile's state should take at most `room` floats."""
+    """For the core of some `Parts`. A tile's state should take at most `room` floats."""
     whole = (list(map(Source, range(len(nodes)))) for nodes in (step.states, step.inputs, step.outputs))
     tiling, height = Tiling(step, (), *whole), largest_state(step).size // prod(axis.size for axis in axes)
     try:

@@ -50,7 +50,9 @@ def _lowered(job: Job, prepare: Callable[[Job], Launch]) -> Launch:
 
 
 def cpu_launch(job: Job, dtype: torch.dtype, threads: int) -> Launch:
-    return matrix_launch(job, dtype, threads) or _lowered(job, lambda own: CpuLaunch(own, dtype, threads))
+    return matrix_launch(job, dtype, threads, cpu_launch) or _lowered(
+        job, lambda own: CpuLaunch(own, dtype, threads)
+    )
 
 
 def launch_for(job: Job, tensors: Sequence[Any], backend: str | None = None) -> Launch:

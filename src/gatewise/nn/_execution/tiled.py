@@ -123,7 +123,7 @@ class _Layout:
 
 
 class TiledLaunch(KernelLaunch):
-    """One direction of the step of a `Core`."""
+    """One direction of the core of some `Parts`."""
 
     def __init__(self, job: Job, tiling: Tiling, config: KernelConfig, threads: int) -> None:
         self.job, self.tiling, self.config, step = job, tiling, config, job.step
