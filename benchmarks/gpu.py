@@ -24,7 +24,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.speed import equations
-from benchmarks.speed.cells import TORCH, retyped_lstm
+from benchmarks.speed.cells import TORCH, eager_loop, retyped_lstm
 from benchmarks.speed.timing import check, race, table
 from gatewise import cells, nn
 from gatewise.backends.triton import kernel, program
@@ -130,12 +130,7 @@ class Run:
 
         def forward(x):
             xp = type(TORCH)(**vars(TORCH) | {"zeros": x.new_zeros})
-            state, items, step = getattr(equations, self.case.cell)(xp, parameters, x, self.case.size)
-            outputs = []
-            for item in zip(*items, strict=True):
-                state, output = step(state, item)
-                outputs.append(output)
-            return torch.stack(outputs)
+            return eager_loop(getattr(equations, self.case.cell), parameters, x, xp, self.case.size)
 
         return self._results(forward, self.layer, self.x)
 
@@ -290,7 +285,9 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--cells", nargs="+", choices=cells.CELLS, default=list(cells.CELLS), metavar="NAME")
+    # At these sizes the others have several heads, which this back end refuses.
+    one_head = [name for name, cell in cells.CELLS.items() if cell.options.get("heads", 1) == 1]
+    parser.add_argument("--cells", nargs="+", choices=one_head, default=one_head, metavar="NAME")
     parser.add_argument("--tiny", action="store_true", help="sizes that the interpreter gets through")
     parser.add_argument("--compile", action="store_true", help="only compile the kernels, for sm_90")
     arguments = parser.parse_args()

@@ -40,8 +40,8 @@ def _ours(layer, x, gradient, **arguments):
     return partial(_with_gradients, lambda: layer(x, **arguments)[0], [x, *layer.parameters()], gradient)
 
 
-def _eager(prepare, parameters, x):
-    state, items, step, *rest = prepare(TORCH, parameters, x, H)
+def eager_loop(prepare, parameters, x, xp=TORCH, size=H):
+    state, items, step, *rest = prepare(xp, parameters, x, size)
     outputs = []
     for item in zip(*items, strict=True):
         state, output = step(state, item)
@@ -80,7 +80,7 @@ def _cell_rows(names, x, gradient):
         layer, prepare = nn.Recurrent(name, H, H), getattr(equations, name)
         parameters = {key.removesuffix("_l0"): value for key, value in layer.named_parameters()}
         eager = partial(
-            _with_gradients, partial(_eager, prepare, parameters, x), [x, *parameters.values()], gradient
+            _with_gradients, partial(eager_loop, prepare, parameters, x), [x, *parameters.values()], gradient
         )
         contenders = {
             "gatewise": [_ours(layer, x, gradient)],
