@@ -8,7 +8,7 @@ parser = argparse.ArgumentParser("python -m benchmarks.speed", description="Prin
 parser.add_argument(
     "--only",
     nargs="+",
-    choices=["layers", "steps", "cells", "heads", "transformers", "limits", "neighbour"],
+    choices=["layers", "steps", "cells", "loops", "heads", "transformers", "limits", "neighbour"],
     help="default: all",
 )
 parser.add_argument("--random", type=int, metavar="SEED", help="draw the layers' shapes from this seed")
@@ -26,7 +26,17 @@ if __name__ == "__main__":
     if arguments.avx2:
         avx2.hold()
 
-    from benchmarks.speed import cells, heads, layers, limits, neighbour, steps, timing, transformers_models
+    from benchmarks.speed import (
+        cells,
+        heads,
+        layers,
+        limits,
+        loops,
+        neighbour,
+        steps,
+        timing,
+        transformers_models,
+    )
     from gatewise.cells import CELLS
 
     timing.ROUNDS = arguments.rounds
@@ -35,6 +45,7 @@ if __name__ == "__main__":
         "layers": lambda: layers.run(shapes, arguments.layers, arguments.chart),
         "steps": steps.run,
         "cells": lambda: cells.run(arguments.cells or list(CELLS)),
+        "loops": loops.run,
         "heads": heads.run,
         "transformers": transformers_models.run,
         "limits": limits.run,
