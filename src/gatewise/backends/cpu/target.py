@@ -121,6 +121,21 @@ class KernelConfig:
         """The columns of a tile."""
         return self.tile_vectors * self.lanes
 
+    @property
+    def outer_piece(self) -> int:
+        """The columns of a weight gradient's left factor that are packed at a time."""
+        return self.panel if self.storage is Storage.BFLOAT16 else 16 * self.tile_rows
+
+    def packs_factors(self, shape: tuple[int, int]) -> bool:
+        """Whether the factors of a weight's gradient are packed first.
+
+        A narrow tile uses little of each row that it visits, and the rows of a large matrix lie pages apart.
+        """
+        is_large = min(shape) * self.itemsize >= self.target.l2_bytes // 512 and not any(
+            map(is_dynamic, shape)
+        )
+        return self.storage is Storage.BFLOAT16 or (is_large and self.target.vector_bytes < 64)
+
     def pitch(self, width: int) -> int:
         """The columns in each row of a packed matrix's panels."""
         return min(self.panel, round_up(width, self.lanes))

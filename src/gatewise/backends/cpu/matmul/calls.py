@@ -14,6 +14,8 @@ from gatewise.graph.planning.plan import matrix_strides
 
 # The rows of a gradient that are finished together; their part of `left` stays in the L1 cache.
 _OUTER_ROWS = 48
+# A sum with fewer terms than the L1 cache has bytes, over this, does not repay packing its factors.
+_SHORT_SUM_SHARE = 512
 # Up to so many rows in a row-step, the routines go across row-steps.
 _FEW_ROWS = 16
 
@@ -168,26 +170,35 @@ def emit_outer(
     factors: tuple[Rows, Rows],
     to: Rows,
     fresh: Value,
-    room: Pointer,
+    room: Pointer | None,
 ) -> None:
     """Add left.T @ right to a member's rows of a gradient of `shape`, or if `fresh` start it with that.
 
-    In bfloat16, both factors are first packed in `room`: a panel of the left one, and then the right one.
+    With a `room`, both factors are first packed there: a piece of the left one, and then the right one.
     """
     code, config, (left, right) = threads.code, threads.code.config, factors
     first, count = threads.columns(member, shape[0], config.tile_rows)
-    slots, most, packs = config.slots(depth), _OUTER_ROWS, config.storage is Storage.BFLOAT16
-    panels: tuple = (right.start, config.panel, right.stride)
-    if packs:
-        panels = (room + slots * config.panel, slots * config.panel, config.panel)
-        most = config.panel - config.panel % config.tile_rows
-        code.call(f"pack.{config.storage}", VOID, shape[1], depth, *right, panels[0], config.panel)
-    with code.loop(first, first + count, most) as top:
-        rows, start, columns = (first + count - top).at_most(most), to.at(top), left.moved(top)
-        if packs:
-            code.call(f"pack.{config.storage}", VOID, rows, depth, *columns, room, config.panel)
-            columns = Rows(room, config.panel)
-        ends = (fresh.select(code.null, start), to.stride, start, to.stride)
-        code.call(
-            f"multiply_outer.{config.storage}", VOID, rows, shape[1], slots, *columns, *panels, *ends, 0
-        )
+    slots, pitch, is_narrowed = config.slots(depth), config.outer_piece, config.storage is Storage.BFLOAT16
+
+    def emit(room: Pointer | None) -> None:
+        most = pitch - pitch % config.tile_rows if room else _OUTER_ROWS
+        panels: tuple = (right.start, config.panel, right.stride)
+        if room:
+            panels = (room + slots * pitch, slots * config.panel, config.panel)
+            code.call(f"pack.{config.storage}", VOID, shape[1], depth, *right, panels[0], config.panel)
+        with code.loop(first, first + count, most) as top:
+            rows, start, columns = (first + count - top).at_most(most), to.at(top), left.moved(top)
+            if room and is_narrowed:
+                code.call(f"pack.{config.storage}", VOID, rows, depth, *columns, room, pitch)
+            elif room:
+                with code.loop(0, depth) as k, code.loop(0, rows, config.lanes) as at:
+                    code.move(config.lanes, room + (k * pitch + at), columns.at(k) + at)
+            operands = (*(Rows(room, pitch) if room else columns), *panels)
+            ends = (fresh.select(code.null, start), to.stride, start, to.stride)
+            code.call(f"multiply_outer.{config.storage}", VOID, rows, shape[1], slots, *operands, *ends, 0)
+
+    if room is None or is_narrowed:
+        emit(room)
+        return
+    for is_long in code.either(code.integer(depth) >= config.target.l1_bytes // _SHORT_SUM_SHARE):
+        emit(room if is_long else None)

@@ -15,7 +15,7 @@ share a worker's `shared` scratch, and each has `private` scratch of its own. Sc
 |---|---|---|
 | positions, rows | 64-bit tables: where each row-step of the block lies in the caller's tensors | a block |
 | partial, totals | an element-wise parameter gradient | a block, the call |
-| narrowed, narrowed_outer | factors in bfloat16 | a product |
+| narrowed, packed_factors | a product's factor in bfloat16; both factors of a weight's gradient | a product |
 | buffers | (size,) for ROW scope | a row-step |
 
 What forward saves for a chunk is (row-steps, `saved_width`), then the state at the start of each block but
@@ -79,14 +79,12 @@ class SequenceMemory:
         self.buffers |= private.take_buffers(plan.schedule.buffers, {Scope.ROW: 1})
 
         self.positions, self.rows = (private.take(most * 8 // config.itemsize).offset for _ in range(2))
-        self.narrowed_outer = 0
         if config.storage is Storage.BFLOAT16:
             depths = [node.product.depth for node in plan.schedule.products]
-            widths = [
-                round_up(as_matrix(w)[1], config.panel) + config.panel for w in plan.weight_gradient_factors
-            ]
             self.narrowed = private.take(config.slots(max(depths, default=0)), most, spread=True)
-            self.narrowed_outer = private.take(max(widths, default=0) * config.slots(most)).offset
+        shapes = filter(config.packs_factors, map(as_matrix, plan.weight_gradient_factors))
+        widths = [round_up(width, config.panel) + config.outer_piece for _, width in shapes]
+        self.packed_factors = private.take(max(widths, default=0) * config.slots(most)).offset
         sums = dict.fromkeys(plan.sums.values())
         self.partial = {target: private.take(target.size).offset for target in sums}
         self.totals = {target: private.take(target.size).offset for target in sums}

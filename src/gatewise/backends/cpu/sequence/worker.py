@@ -142,6 +142,7 @@ class _RowSteps(StageEmitter):
         assert term.product is not None
         (height, width), groups = as_matrix(weight), term.product.groups
         left, right = (Operand.of(self.rows(node.base, member), node, term.product) for node in term[:2])
+        packs = term.product.is_plain and self.code.config.packs_factors((height, width))
         with calls.slabs(self.code, term.product, self.count) as slab:
             calls.emit_outer(
                 self.group,
@@ -151,7 +152,7 @@ class _RowSteps(StageEmitter):
                 (slab.of(left), slab.of(right)),
                 Rows(to.at(slab.group * (height // groups)), to.stride),
                 fresh & self.code.integer(slab.number).equals(0),
-                self.worker.private(member) + self.memory.narrowed_outer,
+                self.worker.private(member) + self.memory.packed_factors if packs else None,
             )
 
     def add_rows(self, member: Index, weight: Node, term: Factors, to: Rows, fresh: Value) -> None:
