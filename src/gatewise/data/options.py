@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
+#: What a user gives: a path, a data frame, a list or an array. Only the readers look inside.
+Data = object
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:

@@ -16,7 +16,7 @@ import numpy as np
 from gatewise.data.batches import Examples, in_batches
 from gatewise.data.io.files import is_path
 from gatewise.data.io.writing import check_table_output, table_chunks
-from gatewise.data.options import ReadOptions
+from gatewise.data.options import Data, ReadOptions
 from gatewise.data.table.table import Table, concatenated
 from gatewise.errors import InputError
 from gatewise.extras import naming_extras
@@ -57,8 +57,8 @@ class Estimator(Learnt[SettingsT, SchemaT]):
 
     def fit(
         self,
-        data: Any,
-        targets: Any = None,
+        data: Data,
+        targets: Data = None,
         *,
         valid: Any = None,
         start_from: Self | StrPath | None = None,
@@ -127,7 +127,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         vars(self).update(vars(fresh))
         return self
 
-    def evaluate(self, data: Any, targets: Any = None, **options: Any) -> dict[str, float]:
+    def evaluate(self, data: Data, targets: Data = None, **options: Any) -> dict[str, float]:
         """The task's scores on `data`, whose answers are in it or in `targets`. `options` say how to read it.
 
         Example:
@@ -136,7 +136,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         with self._using(data, options) as chosen:
             return self._scores(data, targets, chosen)
 
-    def results(self, data: Any, targets: Any = None, **options: Any) -> Results:
+    def results(self, data: Data, targets: Data = None, **options: Any) -> Results:
         """The scores, and the result of each example. It takes `data`, `targets` and `options` as `evaluate`.
 
         Example:
@@ -145,7 +145,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         with self._using(data, options) as chosen:
             return self._results(data, targets, chosen)
 
-    def score(self, data: Any, targets: Any = None, **options: Any) -> float:
+    def score(self, data: Data, targets: Data = None, **options: Any) -> float:
         """The main score of `evaluate` for `data`, `targets` and `options`, negated if lower is better.
 
         Example:
@@ -154,7 +154,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         value = self.evaluate(data, targets, **options)[self.main_score.removeprefix("-")]
         return -value if self.main_score.startswith("-") else value
 
-    def predict(self, data: Any, **options: Any) -> Any:
+    def predict(self, data: Data, **options: Any) -> Any:
         """The answers for `data`, in the form that each task says. `options` say how to read or decode.
 
         Example:
@@ -163,7 +163,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         with self._using(data, options) as chosen:
             return self._predictions(data, chosen)
 
-    def predict_table(self, data: Any, **options: Any) -> Table:
+    def predict_table(self, data: Data, **options: Any) -> Table:
         """The rows that `gatewise predict` writes for `data` with these `options`.
 
         Example:
@@ -172,7 +172,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         with self._using(data, options) as chosen:
             return concatenated(self._tables(data, chosen))
 
-    def predict_bytes(self, data: Any, output: StrPath | None = None, **options: Any) -> bytes:
+    def predict_bytes(self, data: Data, output: StrPath | None = None, **options: Any) -> bytes:
         """What `gatewise predict` prints for `data` and `options`, or writes to a file named like `output`.
 
         Example:
@@ -180,7 +180,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         """
         return b"".join(self.predict_chunks(data, output, **options))
 
-    def predict_chunks(self, data: Any, output: StrPath | None = None, **options: Any) -> Iterator[bytes]:
+    def predict_chunks(self, data: Data, output: StrPath | None = None, **options: Any) -> Iterator[bytes]:
         """`predict_bytes` of `data`, `output` and `options` in pieces, so that the whole is never in memory.
 
         Example:
@@ -196,7 +196,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
                 return
             yield chunk
 
-    def examples(self, data: Any, targets: Any = None, **options: Any) -> Any:
+    def examples(self, data: Data, targets: Data = None, **options: Any) -> Any:
         """`data` and `targets` as the network reads them: `lengths`, and `batch(rows)` with NumPy arrays.
 
         `options` say how to read the data.
@@ -207,7 +207,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         with self._using(data, options) as chosen:
             return self._examples(data, targets, chosen)
 
-    def batches(self, data: Any, targets: Any = None, **options: Any) -> Iterator[tuple[np.ndarray, Any]]:
+    def batches(self, data: Data, targets: Data = None, **options: Any) -> Iterator[tuple[np.ndarray, Any]]:
         """The `examples` of `data`, `targets` and `options` in batches: their rows, and what `network` takes.
 
         Example:
@@ -219,7 +219,9 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         found = in_batches(self.examples(data, targets, **options))
         return ((rows, as_tensors(batch)) for rows, batch in found)
 
-    def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> "Objective":
+    def _objective(
+        self, data: Data, targets: Data, valid: tuple[Data, Data] | None, rng: np.random.Generator
+    ) -> "Objective":
         """Reads the data, fills in `settings` and `schema`, and calls `_build`.
 
         The labels and words of `_earlier`, if there is one, keep their numbers.
@@ -236,23 +238,23 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         """The trained network's errors on `examples` from `_objective`, beside those of a plain guess."""
         return None
 
-    def _examples(self, data: Any, targets: Any, chosen: SettingsT) -> Examples:
+    def _examples(self, data: Data, targets: Data, chosen: SettingsT) -> Examples:
         raise NotImplementedError
 
-    def _scores(self, data: Any, targets: Any, chosen: SettingsT) -> dict[str, float]:
+    def _scores(self, data: Data, targets: Data, chosen: SettingsT) -> dict[str, float]:
         return self._results(data, targets, chosen).scores
 
-    def _results(self, data: Any, targets: Any, chosen: SettingsT) -> Results:
+    def _results(self, data: Data, targets: Data, chosen: SettingsT) -> Results:
         raise NotImplementedError
 
-    def _predictions(self, data: Any, chosen: SettingsT) -> Any:
+    def _predictions(self, data: Data, chosen: SettingsT) -> Any:
         raise NotImplementedError
 
-    def _tables(self, data: Any, chosen: SettingsT) -> Iterator[Table]:
+    def _tables(self, data: Data, chosen: SettingsT) -> Iterator[Table]:
         """The rows of `predict_table`, in one part or several."""
         raise NotImplementedError
 
-    def _chunks(self, data: Any, output: StrPath | None, chosen: SettingsT) -> Iterator[bytes]:
+    def _chunks(self, data: Data, output: StrPath | None, chosen: SettingsT) -> Iterator[bytes]:
         if output is not None:
             check_table_output(output)
         return table_chunks(self._tables(data, chosen), output)
@@ -261,7 +263,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         return ReadOptions.of(chosen, self.settings)
 
     @contextmanager
-    def _using(self, data: Any, options: Mapping[str, Any]) -> Iterator[SettingsT]:
+    def _using(self, data: Data, options: Mapping[str, Any]) -> Iterator[SettingsT]:
         """Yields the settings of one call."""
         self._require_trained()
         self._note_inputs(data)
@@ -289,7 +291,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         """Its columns are found as for any later data, from what the schema noted."""
         return self._examples(*valid, self.settings.for_call({}))
 
-    def _refuse_targets(self, targets: Any) -> None:
+    def _refuse_targets(self, targets: Data) -> None:
         if targets is not None:
             raise InputError(f"a {type(self).__name__} finds its answers in the data; leave out the targets")
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gatewise.data.options import Data
 from gatewise.data.signal.signals import holds_signals
 from gatewise.data.table import columns
 from gatewise.data.table.labels import MAX_CLASSES, Label
@@ -68,7 +69,7 @@ class Classifier(Supervised[ClassifierSettings]):
             raise AttributeError("a Classifier has classes_ once it is trained")
         return np.array(self.classes, None if len(set(map(type, self.classes))) == 1 else object)
 
-    def predict_proba(self, data: Any, **options: Any) -> Any:
+    def predict_proba(self, data: Data, **options: Any) -> Any:
         """(rows, classes) probabilities for `data`, which `options` say how to read.
 
         For a label at each step of arrays, it is a list with (steps, classes) for each.
@@ -132,7 +133,7 @@ class Classifier(Supervised[ClassifierSettings]):
             column = columns.only(table, worded or spare, "label", "--target")
         return [column]
 
-    def _learn_answers(self, rows: Rows, given: Any) -> np.ndarray:
+    def _learn_answers(self, rows: Rows, given: Data) -> np.ndarray:
         if self._reads_text and self.settings.unidirectional:
             raise InputError(f"unidirectional is for sensors and sound, and {rows.table.source} holds texts")
         labels, is_for_steps = read_row_labels(rows, given, self.schema)
@@ -232,7 +233,7 @@ class Classifier(Supervised[ClassifierSettings]):
 
         return built_network(self.schema, self.settings, self._lexicon if self._reads_text else None)
 
-    def _examples(self, data: Any, targets: Any, chosen: ClassifierSettings) -> AnyExamples:
+    def _examples(self, data: Data, targets: Data, chosen: ClassifierSettings) -> AnyExamples:
         rows = self._read(data, targets is not None, chosen)
         labels, is_for_steps = read_row_labels(rows, targets, self.schema)
         truth, unknown = labels.numbered(self.classes)
@@ -255,7 +256,7 @@ class Classifier(Supervised[ClassifierSettings]):
         outputs, truth, _ = self._scored(examples)
         return scores.against_guessing(truth, outputs, self.classes)
 
-    def _results(self, data: Any, targets: Any, chosen: ClassifierSettings) -> decoding.ClassifierResults:
+    def _results(self, data: Data, targets: Data, chosen: ClassifierSettings) -> decoding.ClassifierResults:
         rows = self._read(data, targets is not None, chosen)
         labels, is_for_steps = read_row_labels(rows, targets, self.schema)
         truth, unknown = labels.numbered(self.classes)
@@ -267,11 +268,11 @@ class Classifier(Supervised[ClassifierSettings]):
         examples, truth = self._as_examples(rows), self._in_order(rows, truth, is_for_steps)
         return decoding.results(rows, examples, truth, self._outputs(examples), unknown, self.schema)
 
-    def _predictions(self, data: Any, chosen: ClassifierSettings) -> Any:
+    def _predictions(self, data: Data, chosen: ClassifierSettings) -> Any:
         parts = [decoding.predictions(*part, self.schema) for part in self._predicted(data, chosen)]
         return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [*chain.from_iterable(parts)]
 
-    def _tables(self, data: Any, chosen: ClassifierSettings) -> Iterator[Table]:
+    def _tables(self, data: Data, chosen: ClassifierSettings) -> Iterator[Table]:
         for rows, outputs in self._predicted(data, chosen):
             yield from decoding.tables(rows, outputs, self.schema)
 

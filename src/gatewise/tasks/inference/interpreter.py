@@ -12,8 +12,8 @@ from gatewise.graph.ops import PER_SEQUENCE, Op
 from gatewise.graph.step import Step
 
 Array = np.ndarray
-# About what it takes to load LLVM and to plan and link cached kernels.
-_SECONDS_TO_LOAD = 0.15
+# About what it takes to load LLVM and to plan and link a few cached kernels.
+_SECONDS_TO_LOAD = 0.3
 # Estimates, so that the choice does not depend on a clock: for a node, a weight, a value and a value of erf.
 _SECONDS = 5e-6, 1e-10, 3e-9, 1e-7
 

@@ -1,5 +1,6 @@
 """A recorded network as ONNX: a file for each of its methods, with every size of a batch left open."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
@@ -17,6 +18,8 @@ from gatewise.runtime.model import Model, Port
 from gatewise.tasks.inference.graph import Graph, Weights
 from gatewise.tasks.inference.kernels import read_step
 from gatewise.tasks.inference.operators import OPERATORS
+
+log = logging.getLogger("gatewise")
 
 _FAR = np.iinfo(np.int64).max
 
@@ -247,4 +250,6 @@ def write_graphs(graphs: dict[str, Graph], weights: Weights, path: StrPath, inpu
         check_output(own, inputs)
     for own, (method, graph) in zip(paths, graphs.items(), strict=True):
         write_atomically(own, graph_to_onnx(graph, weights, method).SerializeToString())
+    if paths[1:]:
+        log.info("the methods that decoding calls are in %s", ", ".join(map(str, paths[1:])))
     return paths

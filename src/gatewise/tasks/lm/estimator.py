@@ -4,10 +4,11 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gatewise.data.options import Data
 from gatewise.data.ragged import Ragged
 from gatewise.data.table.table import Table
 from gatewise.data.text.corpus import encode_corpus, read_corpus
@@ -92,7 +93,9 @@ class LanguageModel(Estimator[LanguageModelSettings, LanguageSchema]):
     def _writer(self) -> Writer:
         return Writer(self.causal_network(), self.vocabulary)
 
-    def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> "Objective":
+    def _objective(
+        self, data: Data, targets: Data, valid: tuple[Data, Data] | None, rng: np.random.Generator
+    ) -> "Objective":
         import torch
 
         from gatewise.tasks.lm.network import StreamObjective
@@ -133,7 +136,7 @@ class LanguageModel(Estimator[LanguageModelSettings, LanguageSchema]):
 
         return LanguageNetwork(len(self.vocabulary), self.settings, self.schema.get("embedding_size"))
 
-    def _examples(self, data: Any, targets: Any, chosen: LanguageModelSettings) -> Stretches:
+    def _examples(self, data: Data, targets: Data, chosen: LanguageModelSettings) -> Stretches:
         self._refuse_targets(targets)
         blocks = read_corpus(data, self._reading(chosen))
         tokens = encode_corpus(blocks, self.vocabulary)
@@ -160,10 +163,10 @@ class LanguageModel(Estimator[LanguageModelSettings, LanguageSchema]):
             "loss", losses[scored], "the tokens' frequencies", guessed[stretches.tokens[scored]]
         )
 
-    def _scores(self, data: Any, targets: Any, chosen: LanguageModelSettings) -> dict[str, float]:
+    def _scores(self, data: Data, targets: Data, chosen: LanguageModelSettings) -> dict[str, float]:
         return self._perplexity(self._examples(data, targets, chosen))
 
-    def _results(self, data: Any, targets: Any, chosen: LanguageModelSettings) -> LanguageResults:
+    def _results(self, data: Data, targets: Data, chosen: LanguageModelSettings) -> LanguageResults:
         stretches = self._examples(data, targets, chosen)
         tokens, expected = stretches.tokens, self._expected(stretches)
         starts = np.flatnonzero(tokens[:-1] == END)
@@ -189,12 +192,12 @@ class LanguageModel(Estimator[LanguageModelSettings, LanguageSchema]):
             expected=expected,
         )
 
-    def _predictions(self, data: Any, chosen: LanguageModelSettings) -> list[str]:
+    def _predictions(self, data: Data, chosen: LanguageModelSettings) -> list[str]:
         """The likeliest next word for each text."""
         blocks = read_texts(data, self._reading(chosen), self.settings.text).blocks()
         return [word for block in blocks for word, _ in self._next_words(block.to_list())]
 
-    def _tables(self, data: Any, chosen: LanguageModelSettings) -> Iterator[Table]:
+    def _tables(self, data: Data, chosen: LanguageModelSettings) -> Iterator[Table]:
         """Each text with its likeliest next word, and with its own log-probability as a whole line."""
         for block in read_texts(data, self._reading(chosen), self.settings.text).blocks():
             texts = block.to_list()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gatewise.data.options import Data
 from gatewise.data.ragged import Ragged
 from gatewise.data.signal.answers import answers_in_table, given_answers, given_numbers
 from gatewise.data.signal.signals import holds_signals
@@ -96,7 +97,7 @@ class Regressor(Supervised[RegressorSettings]):
         candidates = columns.others(table, *taken) if usual is None else [usual]
         return [columns.only(table, candidates, "answer", "--target")]
 
-    def _answers(self, rows: Rows, given: Any) -> tuple[np.ndarray, bool]:
+    def _answers(self, rows: Rows, given: Data) -> tuple[np.ndarray, bool]:
         """(answers, targets), and whether they are for steps."""
         if rows.signals is None:
             count, per_step = len(rows.table), False
@@ -122,7 +123,7 @@ class Regressor(Supervised[RegressorSettings]):
     def _unit(self) -> str:
         return "text" if self._reads_text else "step" if self._per_step else "sequence"
 
-    def _learn_answers(self, rows: Rows, given: Any) -> np.ndarray:
+    def _learn_answers(self, rows: Rows, given: Data) -> np.ndarray:
         answers, per_step = self._answers(rows, given)
         if self._earlier is None:
             self.schema["targets"] = [rows.table.names[column] for column in rows.targets]
@@ -185,7 +186,7 @@ class Regressor(Supervised[RegressorSettings]):
             return StepRegressor(schema["layout"]["channels"], size, self.settings)
         return PoolingNetwork(schema["layout"], schema["stride"], Numbers(size), self.settings)
 
-    def _examples(self, data: Any, targets: Any, chosen: RegressorSettings) -> AnyExamples:
+    def _examples(self, data: Data, targets: Data, chosen: RegressorSettings) -> AnyExamples:
         rows = self._read(data, targets is not None, chosen)
         return self._as_examples(rows, self._as_learnt(self._answers(rows, targets)[0]))
 
@@ -207,7 +208,7 @@ class Regressor(Supervised[RegressorSettings]):
             return None
         return Comparison("scaled squared error", errors, "always answering the mean", guessed)
 
-    def _results(self, data: Any, targets: Any, chosen: RegressorSettings) -> RegressorResults:
+    def _results(self, data: Data, targets: Data, chosen: RegressorSettings) -> RegressorResults:
         rows = self._read(data, targets is not None, chosen)
         truth, per_step = self._answers(rows, targets)
         examples = self._as_examples(rows, self._as_learnt(truth))
@@ -234,14 +235,14 @@ class Regressor(Supervised[RegressorSettings]):
             numbers=numbers,
         )
 
-    def _predictions(self, data: Any, chosen: RegressorSettings) -> np.ndarray | list[np.ndarray]:
+    def _predictions(self, data: Data, chosen: RegressorSettings) -> np.ndarray | list[np.ndarray]:
         parts = [
             rows.as_given(_squeezed(outputs + self._offsets), self._per_step)
             for rows, outputs in self._predicted(data, chosen)
         ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def _tables(self, data: Any, chosen: RegressorSettings) -> Iterator[Table]:
+    def _tables(self, data: Data, chosen: RegressorSettings) -> Iterator[Table]:
         for rows, outputs in self._predicted(data, chosen):
             yield from self._written(rows, {"prediction": outputs + self._offsets})
 

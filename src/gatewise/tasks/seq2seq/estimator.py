@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gatewise.data.options import Data
 from gatewise.data.splitting import hold_out
 from gatewise.data.table.table import Table
 from gatewise.data.text.pairs import Pairs, read_pairs, suited_unit
@@ -56,7 +57,9 @@ class Seq2Seq(Estimator[Seq2SeqSettings, PairSchema]):
     def target_vocabulary(self) -> Vocabulary:
         return vocabulary_of(self.schema["target"])
 
-    def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> "Objective":
+    def _objective(
+        self, data: Data, targets: Data, valid: tuple[Data, Data] | None, rng: np.random.Generator
+    ) -> "Objective":
         from gatewise.training.objective import Objective, Plan, epochs_for
 
         pairs = read_pairs(data, targets, self._reading(self.settings), {})
@@ -121,7 +124,7 @@ class Seq2Seq(Estimator[Seq2SeqSettings, PairSchema]):
         sizes = features or len(self.source_vocabulary), len(self.target_vocabulary)
         return AttentionNetwork(*sizes, bool(features), self.settings, self.schema.get("embedding_size"))
 
-    def _read(self, data: Any, targets: Any, chosen: Seq2SeqSettings, answered: bool = True) -> Pairs:
+    def _read(self, data: Data, targets: Data, chosen: Seq2SeqSettings, answered: bool = True) -> Pairs:
         return read_pairs(data, targets, self._reading(chosen), self.schema["layout"], answered)
 
     def _encoded(self, pairs: Pairs) -> PairExamples:
@@ -129,7 +132,7 @@ class Seq2Seq(Estimator[Seq2SeqSettings, PairSchema]):
             pairs, None if pairs.layout["features"] else self.source_vocabulary, self.target_vocabulary
         )
 
-    def _examples(self, data: Any, targets: Any, chosen: Seq2SeqSettings) -> PairExamples:
+    def _examples(self, data: Data, targets: Data, chosen: Seq2SeqSettings) -> PairExamples:
         pairs = self._read(data, targets, chosen)
         return next(self._with_warning([pairs]))[1]
 
@@ -165,7 +168,7 @@ class Seq2Seq(Estimator[Seq2SeqSettings, PairSchema]):
         own, guessed = (self._compared(examples, each).token_errors() for each in (outputs, shuffled))
         return Comparison("token error", own, "giving each source another's output", guessed)
 
-    def _results(self, data: Any, targets: Any, chosen: Seq2SeqSettings) -> Results:
+    def _results(self, data: Data, targets: Data, chosen: Seq2SeqSettings) -> Results:
         """An example's error is its edits for each token of the nearest reference."""
         ((pairs, examples),) = self._with_warning([self._read(data, targets, chosen)])
         outputs, scores = self._search(examples, chosen.beam)
@@ -189,13 +192,13 @@ class Seq2Seq(Estimator[Seq2SeqSettings, PairSchema]):
             confidences=np.exp(scores),
         )
 
-    def _predictions(self, data: Any, chosen: Seq2SeqSettings) -> list[str]:
+    def _predictions(self, data: Data, chosen: Seq2SeqSettings) -> list[str]:
         return [text for _, texts, _ in self._searched(data, chosen) for text in texts]
 
-    def _tables(self, data: Any, chosen: Seq2SeqSettings) -> Iterator[Table]:
+    def _tables(self, data: Data, chosen: Seq2SeqSettings) -> Iterator[Table]:
         for table, texts, scores in self._searched(data, chosen):
             yield table.with_columns({"prediction": texts, "log_probability": scores.round(4)})
 
-    def _searched(self, data: Any, chosen: Seq2SeqSettings) -> Iterator[tuple[Table, list[str], np.ndarray]]:
+    def _searched(self, data: Data, chosen: Seq2SeqSettings) -> Iterator[tuple[Table, list[str], np.ndarray]]:
         for pairs, examples in self._with_warning(self._read(data, None, chosen, answered=False).blocks()):
             yield pairs.table, *self._search(examples, chosen.beam)

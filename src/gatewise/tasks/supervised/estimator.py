@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 
 from gatewise.data.batches import scoring_rows
+from gatewise.data.options import Data
 from gatewise.data.signal.signals import Signals, opened, read_signals
 from gatewise.data.table.table import Table
 from gatewise.data.text.features import FeaturedTexts
@@ -38,7 +39,7 @@ _BLOCKS_AT_ONCE = 8
 
 
 class _WeightedTargets(NamedTuple):
-    targets: Any
+    targets: Data
     weights: np.ndarray
 
 
@@ -48,7 +49,7 @@ class Supervised(Estimator[SettingsT, Schema]):
     #: What the user knows an answer as: "label" or "target".
     _role: ClassVar[str]
 
-    def fit(self, data: Any, targets: Any = None, *, sample_weight: Any = None, **options: Any) -> Self:
+    def fit(self, data: Data, targets: Data = None, *, sample_weight: Any = None, **options: Any) -> Self:
         """Trains on `data`, whose answers are in it or in `targets`, and returns this model.
 
         `sample_weight` says how much each row, text or sequence counts. `options` are the task's own, and
@@ -61,7 +62,9 @@ class Supervised(Estimator[SettingsT, Schema]):
             targets = _WeightedTargets(targets, given_weights(sample_weight))
         return super().fit(data, targets, **options)
 
-    def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> "Objective":
+    def _objective(
+        self, data: Data, targets: Data, valid: tuple[Data, Data] | None, rng: np.random.Generator
+    ) -> "Objective":
         targets, weights = targets if isinstance(targets, _WeightedTargets) else (targets, None)
         rows, weights = self._read_training(data, targets is not None, weights)
         answers = self._learn_answers(rows, targets)
@@ -95,7 +98,7 @@ class Supervised(Estimator[SettingsT, Schema]):
         return objective
 
     def _read_training(
-        self, data: Any, has_given: bool, weights: np.ndarray | None
+        self, data: Data, has_given: bool, weights: np.ndarray | None
     ) -> tuple[Rows, np.ndarray | None]:
         """The rows and their weights. It starts the schema."""
         settings = self.settings
@@ -188,7 +191,7 @@ class Supervised(Estimator[SettingsT, Schema]):
     def _vector_rows(self) -> VectorRows | None:
         return VectorRows(vectors) if (vectors := self.schema["vectors"]) else None
 
-    def _read(self, data: Any, has_given: bool, chosen: SettingsT) -> Rows:
+    def _read(self, data: Data, has_given: bool, chosen: SettingsT) -> Rows:
         """Data with answers, unless those are given apart. The first reading notes its columns' names."""
         options = self._reading(chosen)
         if self._reads_text:
@@ -235,7 +238,7 @@ class Supervised(Estimator[SettingsT, Schema]):
         weights = np.ones((len(rows), 1)) if examples.weights is None else examples.weights[rows]
         return outputs[rows].astype(np.float64), taken(examples.answers, rows), weights
 
-    def _predicted(self, data: Any, chosen: SettingsT) -> Iterator[tuple[Rows, np.ndarray]]:
+    def _predicted(self, data: Data, chosen: SettingsT) -> Iterator[tuple[Rows, np.ndarray]]:
         """The rows to predict and their outputs, a run at a time."""
         options, run = self._reading(chosen), self._runner
         if not self._reads_text:
@@ -279,7 +282,7 @@ class Supervised(Estimator[SettingsT, Schema]):
     def _find_targets(self, table: Table, taken: list[int | None]) -> list[int]:
         raise NotImplementedError
 
-    def _learn_answers(self, rows: Rows, given: Any) -> np.ndarray:
+    def _learn_answers(self, rows: Rows, given: Data) -> np.ndarray:
         """Completes the schema, and returns the answers as the network learns them."""
         raise NotImplementedError
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gatewise.data.options import Data
 from gatewise.data.ragged import Ragged
 from gatewise.data.splitting import hold_out
 from gatewise.data.table.labels import MAX_CLASSES
@@ -51,7 +52,9 @@ class Tagger(Estimator[TaggerSettings, TagSchema]):
     def tags(self) -> list[str]:
         return self.schema.get("tags", [])
 
-    def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> "Objective":
+    def _objective(
+        self, data: Data, targets: Data, valid: tuple[Data, Data] | None, rng: np.random.Generator
+    ) -> "Objective":
         import torch
 
         from gatewise.training.objective import Objective, Plan, epochs_for
@@ -109,10 +112,10 @@ class Tagger(Estimator[TaggerSettings, TagSchema]):
     def _encoded(self) -> TagEncoder:
         return TagEncoder(self.schema)
 
-    def _read(self, data: Any, tags: Any, chosen: TaggerSettings, tagged: bool = True) -> Sentences:
+    def _read(self, data: Data, tags: Any, chosen: TaggerSettings, tagged: bool = True) -> Sentences:
         return read_sentences(data, tags, self._reading(chosen), tagged, set((self._earlier or self).tags))
 
-    def _examples(self, data: Any, targets: Any, chosen: TaggerSettings) -> TagExamples:
+    def _examples(self, data: Data, targets: Data, chosen: TaggerSettings) -> TagExamples:
         return self._encoded(self._read(data, targets, chosen))
 
     def _validation_scores(self, examples: TagExamples) -> dict[str, float]:
@@ -125,7 +128,7 @@ class Tagger(Estimator[TaggerSettings, TagSchema]):
         predicted, _ = best_tags(self._runner, examples, self.schema)
         return commonest_answer(examples.tags, np.array([numbers[tag] for tag in predicted]), self.tags)
 
-    def _results(self, data: Any, targets: Any, chosen: TaggerSettings) -> Results:
+    def _results(self, data: Data, targets: Data, chosen: TaggerSettings) -> Results:
         """An example is a sentence.
 
         Its error is its wrong tags, and its confidence that of its least sure.
@@ -158,11 +161,11 @@ class Tagger(Estimator[TaggerSettings, TagSchema]):
             confidences=least_sure,
         )
 
-    def _predictions(self, data: Any, chosen: TaggerSettings) -> list[list[str]]:
+    def _predictions(self, data: Data, chosen: TaggerSettings) -> list[list[str]]:
         sentences = self._read(data, None, chosen, tagged=False)
         return [own for block, tags in self._tagged(sentences) for own in block.grouped(tags)]
 
-    def _tables(self, data: Any, chosen: TaggerSettings) -> Iterator[Table]:
+    def _tables(self, data: Data, chosen: TaggerSettings) -> Iterator[Table]:
         for block, tags in self._tagged(self._read(data, None, chosen, tagged=False)):
             yield block.table.with_columns({"prediction": tags})
 
@@ -172,7 +175,7 @@ class Tagger(Estimator[TaggerSettings, TagSchema]):
             for block in sentences.blocks()
         )
 
-    def _chunks(self, data: Any, output: StrPath | None, chosen: TaggerSettings) -> Iterator[bytes]:
+    def _chunks(self, data: Data, output: StrPath | None, chosen: TaggerSettings) -> Iterator[bytes]:
         """A file with a token on each line comes back in its own form, unless `output` names a table's."""
         if not is_in_lines(data if output is None else output):
             return super()._chunks(data, output, chosen)

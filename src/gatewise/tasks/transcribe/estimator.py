@@ -8,6 +8,7 @@ from unicodedata import normalize
 
 import numpy as np
 
+from gatewise.data.options import Data
 from gatewise.data.ragged import Ragged
 from gatewise.data.signal.audio import FRAMES_A_SECOND
 from gatewise.data.signal.signals import Signals, read_signals
@@ -84,7 +85,9 @@ class Transcriber(Estimator[TranscriberSettings, SpeechSchema]):
             )
         return self.network.causal()
 
-    def _objective(self, data: Any, targets: Any, valid: Any, rng: np.random.Generator) -> "Objective":
+    def _objective(
+        self, data: Data, targets: Data, valid: tuple[Data, Data] | None, rng: np.random.Generator
+    ) -> "Objective":
         from gatewise.tasks.transcribe.network import SceneObjective
         from gatewise.tasks.transcribe.scenes import SceneMaker
         from gatewise.training.objective import Plan, epochs_for
@@ -155,7 +158,7 @@ class Transcriber(Estimator[TranscriberSettings, SpeechSchema]):
         return SpeechNetwork(self.schema, len(self.vocabulary), self.settings)
 
     def _read_transcribed(
-        self, data: Any, given: Any, chosen: TranscriberSettings
+        self, data: Data, given: Any, chosen: TranscriberSettings
     ) -> tuple[Signals, list[str]]:
         schema = (self._earlier or self).schema
 
@@ -180,7 +183,7 @@ class Transcriber(Estimator[TranscriberSettings, SpeechSchema]):
         unspoken = set(_NO_WORDS) - set(schema.get("vocabulary", {}).get("tokens", []))
         return signals, ["" if text in unspoken else text for text in texts]
 
-    def _examples(self, data: Any, targets: Any, chosen: TranscriberSettings) -> SpeechExamples:
+    def _examples(self, data: Data, targets: Data, chosen: TranscriberSettings) -> SpeechExamples:
         signals, texts = self._read_transcribed(data, targets, chosen)
         return SpeechExamples.of(signals.frames, self.vocabulary.encode(texts), self.schema)
 
@@ -195,7 +198,7 @@ class Transcriber(Estimator[TranscriberSettings, SpeechSchema]):
     def _against_guessing(self, examples: SpeechExamples) -> Comparison:
         return decoding.against_guessing(*self._actual_and_predicted(examples), self.settings.unit == "word")
 
-    def _results(self, data: Any, targets: Any, chosen: TranscriberSettings) -> Results:
+    def _results(self, data: Data, targets: Data, chosen: TranscriberSettings) -> Results:
         """A sound's error is its character error rate, and its confidence that of its least sure word."""
         signals, actual = self._read_transcribed(data, targets, chosen)
         heard = self._words(signals.frames)
@@ -216,15 +219,15 @@ class Transcriber(Estimator[TranscriberSettings, SpeechSchema]):
             confidences=np.array([min((word.probability for word in own), default=1.0) for own in heard]),
         )
 
-    def _heard(self, data: Any, chosen: TranscriberSettings) -> tuple[Table, list[list[Word]]]:
+    def _heard(self, data: Data, chosen: TranscriberSettings) -> tuple[Table, list[list[Word]]]:
         signals = read_signals(data, self._reading(chosen), self.schema["layout"])
         return signals.table, self._words(signals.frames)
 
-    def _predictions(self, data: Any, chosen: TranscriberSettings) -> list[str] | list[list[Word]]:
+    def _predictions(self, data: Data, chosen: TranscriberSettings) -> list[str] | list[list[Word]]:
         _, heard = self._heard(data, chosen)
         return heard if chosen.word_times else list(map(transcript, heard))
 
-    def _tables(self, data: Any, chosen: TranscriberSettings) -> Iterator[Table]:
+    def _tables(self, data: Data, chosen: TranscriberSettings) -> Iterator[Table]:
         table, heard = self._heard(data, chosen)
         if not chosen.word_times:
             yield table.with_columns({"prediction": list(map(transcript, heard))})
