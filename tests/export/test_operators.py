@@ -190,7 +190,12 @@ def graph_of(rows):
 def test_operators(table, tmp_path):
     onnx.save(graph_of(globals()[table]), path := tmp_path / "table.onnx")
     first, *others = INPUTS
-    found = Stream(path, example=INPUTS).step(INPUTS[first], **{name: INPUTS[name] for name in others})
+    # The second stream comes from the cache.
+    found, again = (
+        Stream(path, example=INPUTS).step(INPUTS[first], **{name: INPUTS[name] for name in others})
+        for _ in range(2)
+    )
+    np.testing.assert_equal(found, again)
     # Its optimiser would round what the quantised weights multiply.
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -44,7 +44,7 @@ def _read_onnx(path: StrPath, roles: Roles, batch: int) -> Model:
                 )
     if key and (stored := cache.fetch(key)):
         description, _, arrays = stored.partition(b"\n")
-        return Model.described(json.loads(description), safetensors.numpy.load(arrays))
+        return Model.described(json.loads(description), safetensors.numpy.load(arrays), is_trusted=True)
     from gatewise.capture.onnx import files, reading
 
     proto, has_other_files = files.load(path)
@@ -85,9 +85,15 @@ def as_model(source: Any, input_size: int | None = None, roles: Roles | None = N
 
 
 def save(source: Any, path: StrPath, *, input_size: int | None = None) -> None:
-    """gatewise.save([embedding, lstm, linear], "model.safetensors")
+    """Write a network as a file that `Stream` opens without torch, or as ONNX.
 
-    Write whatever `Stream` takes as a file that it opens without torch; or, if `path` ends in .onnx, as ONNX.
+    Args:
+        source: Whatever `Stream` takes. For a network that needs `example=`, pass the `Stream`.
+        path: The file. It is ONNX if its name ends in .onnx.
+        input_size: The features in a frame, for a module whose layers do not show it.
+
+    Example:
+        gatewise.save([embedding, lstm, linear], "model.safetensors")
     """
     if isinstance(source, str | os.PathLike):
         check_output(path, [source])
@@ -119,9 +125,13 @@ def _unstreamable_task(source: Any) -> Any:
 
 
 def load(path: StrPath) -> Any:
-    """model = gatewise.load("model.safetensors")
+    """Read a `Model` for `Stream`, or from a task's file that task's model. Nothing in it is run as code.
 
-    A `Model` for `Stream`, or for a task's file, that task's model. Nothing in the file is run as code.
+    Args:
+        path: A model file, or an ONNX file.
+
+    Example:
+        model = gatewise.load("model.safetensors")
     """
     if is_onnx(path):
         return as_model(path)

@@ -9,25 +9,27 @@ from gatewise.runtime.stream import ModelStream
 
 
 class Stream(ModelStream):
-    """Runs a network frame by frame, as one compiled call a step. NumPy in, NumPy out.
-
-        y = gatewise.Stream([lstm, linear]).step(frame)
-        vad = gatewise.Stream("vad.onnx", example={"input": frame}, state={"state": "stateN"})
-
-    - `source` is a module (ours or torch's, scripted or not), a list of modules run in order, the path of a
-      saved or ONNX model, a `Model`, or another `Stream`. Streams of one `Model` share its weights; a
-      module's are copied.
-    - `batch` is the number of independent streams.
-    - `example` holds the inputs of one call, without the states: a dict by name, or a tuple. `step` then
-      takes arrays of those shapes, and returns the source's outputs in theirs.
-    - `state` maps an input to the output that feeds it: by name, or for a module by position or key.
-    - `constants` are inputs that never change, by name.
-    - `time_axis` is for a network that is written for whole sequences: a number, or one for each input.
-    - `precision` is that of the matrices: "float32", "float16" or "int8".
-    - `threads` is how many may share a step, where that is faster.
-    - `input_size` is the features in a frame, for a module whose layers do not show it.
+    """A network that runs frame by frame, as one compiled call a step. NumPy goes in and comes out.
 
     Threads may step different streams, or different `rows` of one, at the same time.
+
+    Args:
+        source: A module (ours or torch's, scripted or not), a list of modules run in order, the path of a
+            saved or ONNX model, a `Model`, or another `Stream`. Streams of one `Model` share its weights; a
+            module's are copied.
+        batch: The number of independent streams.
+        example: The inputs of one call: a dict by name, or a tuple. `step` then takes arrays of those shapes,
+            and returns the source's outputs in theirs. It needs no states; one that it has starts from there.
+        state: Maps an input to the output that feeds it, by name or position.
+        constants: Inputs that never change, by name.
+        time_axis: For a network that is written for whole sequences: a number, or one for each input.
+        precision: That of the matrices: "float32", "float16" or "int8".
+        threads: How many may share a call, where that is faster.
+        input_size: The features in a frame, for a module whose layers do not show it.
+
+    Example:
+        y = gatewise.Stream([lstm, linear]).step(frame)
+        vad = gatewise.Stream("vad.onnx", example={"input": frame}, state={"state": "stateN"})
     """
 
     __module__ = "gatewise"

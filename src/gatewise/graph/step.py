@@ -46,14 +46,15 @@ class Step:
         Floats are text: JSON has no infinity.
         """
         fields = {field: getattr(self, field) for field in LEAF_FIELDS + ROOT_FIELDS}
-        return _listed(fields) | {"version": 2, "initial": list(map(repr, self.initial))}
+        return to_data(fields) | {"version": 2, "initial": list(map(repr, self.initial))}
 
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(repr(self.to_data()).encode()).hexdigest()
 
 
-def _listed(fields: Mapping[str, tuple[Node, ...]]) -> dict[str, Any]:
+def to_data(fields: Mapping[str, tuple[Node, ...]]) -> dict[str, Any]:
+    """Some named lists of nodes, as JSON."""
     nodes = walk(node for listed in fields.values() for node in listed)
     index = {node: position for position, node in enumerate(nodes)}
     rows = [[n.op.value, [index[arg] for arg in n.args], list(n.shape), _plain(n)] for n in nodes]
@@ -65,7 +66,7 @@ def _plain(node: Node) -> Any:
         return list(map(lists, value)) if isinstance(value, tuple) else value
 
     if isinstance(body := node.attribute, Body):
-        return body._asdict() | _listed({"arguments": body.arguments, "results": body.results})
+        return body._asdict() | to_data({"arguments": body.arguments, "results": body.results})
     if node.op is Op.TABLE:
         return list(map(repr, node.array.ravel().tolist()))
     return repr(node.value) if node.op is Op.CONSTANT else lists(node.attribute)

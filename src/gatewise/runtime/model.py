@@ -16,7 +16,7 @@ from gatewise.graph.node import Node, walk
 from gatewise.graph.ops import Op
 from gatewise.graph.step import Step
 from gatewise.outputs import StrPath
-from gatewise.runtime import migration, stored_graph
+from gatewise.runtime import graph_cache, migration, stored_graph
 from gatewise.runtime.modelfile import ModelFile, interpreting
 
 if TYPE_CHECKING:
@@ -185,17 +185,16 @@ class Model:
         # These load LLVM, which a task that only names this class may never need.
         from gatewise.backends.cpu.stream.program import InputSpec, StreamProgram
         from gatewise.backends.cpu.target import Storage
-        from gatewise.graph.passes.lowering import lower
 
         if precision not in PRECISIONS:
             raise InputError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
-        lowered = lower(self.step)
+        step, expressions = graph_cache.lowered(self.step)
         specs = [
             InputSpec(bounds, port.default, port.time_stride)
             for bounds, port in zip(self.bounds, self.inputs, strict=True)
         ]
-        program = StreamProgram(lowered.step, config, Storage(precision), specs)
-        values = dict(zip(lowered.step.parameters, self.values(lowered.expressions), strict=True))
+        program = StreamProgram(step, config, Storage(precision), specs)
+        values = dict(zip(step.parameters, self.values(expressions), strict=True))
         return program, program.weights.pack(values)
 
     def description(self) -> dict[str, Any]:
@@ -217,9 +216,11 @@ class Model:
         }
 
     @classmethod
-    def described(cls, network: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> "Model":
-        """From a description of any format."""
-        step = stored_graph.from_data(network["step"])
+    def described(
+        cls, network: Mapping[str, Any], weights: Mapping[str, np.ndarray], *, is_trusted: bool = False
+    ) -> "Model":
+        """From a description of any format. One from the cache is trusted."""
+        step = (graph_cache.trusted_step if is_trusted else stored_graph.from_data)(network["step"])
         if "inputs" not in network:
             step, network = migration.network_of_format_1(step, network, weights)
         inputs, outputs = (
