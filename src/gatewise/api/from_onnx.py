@@ -77,11 +77,16 @@ def _loop_layer(loop: LoopCell) -> Layer:
 
 
 def from_onnx(path: StrPath) -> list[torch.nn.Module]:
-    """encoder, decoder = gatewise.from_onnx("model.onnx")
+    """Import each LSTM, GRU and RNN node of a graph, and each Loop as Keras writes it, as a trainable layer.
 
-    Each LSTM, GRU and RNN node of a graph, and each Loop as Keras writes it, as a trainable layer, in the
-    file's order. They are called as any layer is: `initial_h` and `initial_c` are `hx`, `sequence_lens` is
-    `lengths=`, and `layout=1` is `batch_first`.
+    They come in the file's order, and are called as any layer is: `initial_h` and `initial_c` are `hx`,
+    `sequence_lens` is `lengths=`, and `layout=1` is `batch_first`.
+
+    Args:
+        path: The ONNX file.
+
+    Example:
+        encoder, decoder = gatewise.from_onnx("model.onnx")
     """
     proto, _ = files.load(path)
     nodes = read_nodes(proto, path)

@@ -57,13 +57,15 @@ class Port(NamedTuple):
 class Model:
     """A network that a `Stream` runs. `gatewise.load` gives one, and so does `stream.model`.
 
-        model = gatewise.load("model.safetensors")
-        first, second = gatewise.Stream(model), gatewise.Stream(model)  # one copy of the weights
-
-    - `inputs` and `outputs` describe those of `step`. Unless the model `is_shaped`, as one made with
+    - `step` is the graph of one step, and `weights` has its parameters by name.
+    - `inputs` and `outputs` describe the step's. Unless the model `is_shaped`, as one made with
       `example=` is, each is a vector, and there is one output.
     - A state starts from the weight that `starts` names for it, or else from the step's initial value.
     - The `backward` states belong to layers that read a sequence from its end.
+
+    Example:
+        model = gatewise.load("model.safetensors")
+        first, second = gatewise.Stream(model), gatewise.Stream(model)  # one copy of the weights
     """
 
     step: Step
