@@ -28,6 +28,7 @@ every_task = pytest.mark.parametrize("name", CONVERTED)
 
 WITHOUT_TORCH = """
 import pickle, sys
+from contextlib import suppress
 from pathlib import Path
 sys.modules["torch"] = None
 import gatewise
@@ -37,7 +38,8 @@ folder, found = Path(sys.argv[1]), {}
 for name, (pickled, data) in pickle.loads((folder / "given").read_bytes()).items():
     model = gatewise.load(folder / name)
     found[name] = model.predict_bytes(data[0][:20]), pickle.loads(pickled).evaluate(*data)
-    gatewise.save(folder / name, folder / f"{name}.onnx")
+    with suppress(SystemExit):
+        main(["export", str(folder / name), "-o", str(folder / f"{name}.onnx")])
 found["generated"] = gatewise.load(folder / "words").generate("the dog", 2, top_k=1)
 (folder / "found").write_bytes(pickle.dumps(found))
 main(["predict", sys.argv[2], sys.argv[2]])

@@ -64,7 +64,7 @@ def export(
     ] = "float32",
 ) -> None:
     """Write a model as ONNX, or as an object file with a C header."""
-    from gatewise.api.sources import save
+    from gatewise.api.sources import is_onnx, save
     from gatewise.cli.roles import roles_of
 
     check_output(output, [model])
@@ -85,5 +85,5 @@ def export(
         raise InputError(f"{output} should end in .onnx or .safetensors; an object file needs --target")
     if output.suffix.lower() == ".safetensors":
         check_replaces_only_a_model(output)
-    save(_network(model, roles), output)
+    save(_network(model, roles) if roles.are_given or is_onnx(model) else model, output)
     say(f"wrote {output}")
