@@ -99,5 +99,5 @@ def test_predictions_do_not_depend_on_the_blocks(name, monkeypatch):
         "tasks.regress.estimator.BLOCK_ROWS",
     ):
         monkeypatch.setattr(f"gatewise.{size}", 64)
-    monkeypatch.setattr("gatewise.tasks.forecast.tables._BATCHES_IN_A_TABLE", 1)
+    monkeypatch.setattr("gatewise.tasks.forecast.decoding._WINDOWS_IN_A_BATCH", 1)
     assert_frame_equal(pl.read_csv(model.predict_bytes(data, "out.csv")), whole, abs_tol=2e-4)

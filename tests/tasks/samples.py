@@ -129,7 +129,7 @@ RECIPES = {
         lambda: (story(400),),
         {"epochs": 6, "window": 10, "batch_size": 8, "learning_rate": 0.03},
     ),
-    "forecaster": ("Forecaster", lambda: (shops(),), {"epochs": 15, "batch_size": 16, "learning_rate": 0.01}),
+    "forecaster": ("Forecaster", lambda: (shops(),), {"epochs": 6, "batch_size": 16, "learning_rate": 0.01}),
     "seq2seq": (
         "Seq2Seq",
         lambda: spellings(300),

@@ -1,6 +1,7 @@
 import logging
 from datetime import date
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -11,8 +12,7 @@ from tasks.samples import SMALL, shops, trained, untrained
 
 import gatewise
 from gatewise.errors import InputError
-from gatewise.tasks.forecast.distributions import NegativeBinomial, StudentT
-from gatewise.tasks.forecast.scores import least_widening, widening_needed
+from gatewise.tasks.forecast.format1.decoding import _student_draws
 
 LAST_WEEK = pl.col("ds") > pl.col("ds").max() - pl.duration(days=7)
 QUANTILES = [f"q0.{tenth}" for tenth in range(1, 10)]
@@ -20,7 +20,7 @@ QUANTILES = [f"q0.{tenth}" for tenth in range(1, 10)]
 
 @cache
 def with_covariates(role):
-    options = {"target": "sales", "static": "kind", "future": "promotion", "epochs": 25} | (
+    options = {"target": "sales", "static": "kind", "future": "promotion", "epochs": 6} | (
         {"past": "y"} if role == "past" else {}
     )
     return untrained("forecaster", **options)[0].fit(shops())
@@ -42,13 +42,14 @@ def test_scores_follow_their_definitions_with_and_without_a_history():
     model, table = trained("forecaster"), shops(100, seed=1)
     history, future = table.filter(~LAST_WEEK), table.filter(LAST_WEEK)
     past, truth = history["y"].to_numpy().reshape(3, -1), future["y"].to_numpy().reshape(3, -1)
-    quantiles = model.predict(history)[QUANTILES].to_numpy().T.reshape(9, 3, -1)
+    forecast = model.predict(history)
+    quantiles = forecast[QUANTILES].to_numpy().T.reshape(9, 3, -1)
     errors = np.abs(truth - quantiles[4])
     pinball = [
         2 * np.abs((truth - q) * ((truth <= q) - level / 10)).sum() for level, q in enumerate(quantiles, 1)
     ]
     expected = {
-        "rmse": np.sqrt(np.mean(errors**2)),
+        "rmse": np.sqrt(np.mean((forecast["mean"].to_numpy() - truth.ravel()) ** 2)),
         "mae": errors.mean(),
         "smape": np.mean(200 * errors / (truth + quantiles[4])),
         "mase": np.mean(errors.mean(1) / np.abs(past[:, 7:] - past[:, :-7]).mean(1)),
@@ -84,30 +85,19 @@ def test_a_known_future_is_used_and_no_other_value_from_the_future(role):
         model.predict(table)
 
 
-def test_held_out_steps_reach_neither_the_weights_nor_the_scaling():
+def test_held_out_steps_reach_the_weights_only_once_validation_is_over():
     table = shops(300)
     changed = table.with_columns(
-        pl.when(LAST_WEEK).then(-9e5).otherwise(name).alias(name) for name in ("y", "sales", "promotion")
+        pl.col(name)
+        .sort_by(pl.when(LAST_WEEK).then(-pl.int_range(300)).otherwise(-999), maintain_order=True)
+        .over("unique_id")
+        for name in ("y", "sales", "promotion")
     )
     options = {"target": "sales", "static": "kind", "future": "promotion", "past": "y", "epochs": 1}
     first, second = (untrained("forecaster", **options)[0].fit(each) for each in (table, changed))
     assert first.history.best.validation != second.history.best.validation
-    assert first.schema == second.schema
-    torch.testing.assert_close(first.network.state_dict(), second.network.state_dict(), rtol=0, atol=0)
-
-
-def test_sampling_feeds_on_its_own_path_as_training_does_on_the_truth(monkeypatch):
-    model = trained("forecaster")
-    ((_, taught),) = model.batches(shops(seed=1))
-    outputs, steps = [], iter(taught.targets)
-
-    def draw_the_truth(given, spread):
-        outputs.append(given[:, 0])
-        return next(steps)[:, None]
-
-    monkeypatch.setattr(StudentT, "draw", draw_the_truth)
-    model.sample_paths(shops(seed=1).filter(~LAST_WEEK), samples=2)
-    torch.testing.assert_close(torch.stack(outputs), model.network(taught))
+    assert first.history.losses == pytest.approx(second.history.losses, rel=1e-6)
+    assert not torch.equal(*(own.network.members[0].output.bias for own in (first, second)))
 
 
 def test_gaps_and_constant_zero_or_very_short_series_get_sound_forecasts():
@@ -136,25 +126,6 @@ def test_small_counts_get_a_negative_binomial_and_unused_columns_are_listed(capl
     assert paths.mean() == pytest.approx(2, abs=0.6)
 
 
-def test_the_distributions_draw_and_score_as_scipys_do():
-    outputs, spread = torch.tensor([0.7, 0.2, -0.4]), torch.tensor(5.0)
-    location, scale, freedom = map(float, StudentT._parameters(outputs))
-    mean, shape = map(float, NegativeBinomial._parameters(outputs, spread))
-    student, counts = stats.t(freedom, location, scale), stats.nbinom(shape, shape / (shape + mean))
-    assert StudentT.losses(outputs, torch.tensor(2.0), spread).item() == pytest.approx(
-        -student.logpdf(2), rel=1e-5
-    )
-    assert NegativeBinomial.losses(outputs, torch.tensor(0.6), spread).item() == pytest.approx(
-        -counts.logpmf(3), rel=1e-5
-    )
-    many = outputs.expand(40_001, 3)
-    assert stats.kstest(StudentT.draw(many, spread), student.cdf).statistic < 0.01
-    drawn = (NegativeBinomial.draw(many, spread) * spread).round()
-    np.testing.assert_allclose(
-        [(drawn <= count).float().mean() for count in range(9)], counts.cdf(range(9)), atol=0.01
-    )
-
-
 def test_one_short_series_is_not_learnt_by_heart():
     rng, coverages = np.random.default_rng(0), []
     for _ in range(3):
@@ -162,13 +133,6 @@ def test_one_short_series_is_not_learnt_by_heart():
         model = gatewise.Forecaster(horizon=7, hidden_size=16, layers=1).fit(walk[:120])
         coverages.append(model.evaluate(walk, windows=25)["coverage_80"])
     assert 0.6 < np.mean(coverages) < 0.95
-
-
-def test_intervals_are_widened_until_they_hold_their_share_and_never_narrowed():
-    truth = np.random.default_rng(0).normal(size=(50, 400))
-    exact = np.broadcast_to(stats.norm.ppf(np.arange(1, 10) / 10)[:, None, None], (9, *truth.shape))
-    assert widening_needed(truth, exact / 2.5) == pytest.approx(2.5, rel=0.02)
-    assert widening_needed(truth, exact * 2) == widening_needed(truth * np.nan, exact) == 1
 
 
 def quick(**options):
@@ -183,7 +147,7 @@ def test_a_constant_series_is_forecast_as_that_constant(value):
 
 def test_counts_that_are_steadier_than_chance_get_no_negative_binomial():
     steady = np.random.default_rng(0).integers(11, 14, 200)
-    forecast = quick(epochs=10, learning_rate=0.02).fit(steady).predict(steady)
+    forecast = quick().fit(steady).predict(steady)
     assert 10 < forecast["q0.1"].min() < forecast["q0.9"].max() < 14
 
 
@@ -199,7 +163,7 @@ def test_a_large_offset_of_the_target_or_a_covariate_costs_no_precision():
     errors = []
     for offset in (1e6, 1.7e9):
         shifted = table.with_columns(pl.col("sales", "promotion") + offset)
-        model = quick(target="sales", future="promotion", epochs=20, learning_rate=0.02).fit(shifted)
+        model = quick(target="sales", future="promotion", epochs=5, learning_rate=0.02).fit(shifted)
         errors.append(model.evaluate(shifted, windows=5))
     assert all(scores["mae"] < 0.7 * scores["seasonal_naive_mae"] for scores in errors)
 
@@ -217,19 +181,120 @@ def test_a_forecasts_dates_go_into_a_workbook_as_dates():
     assert pl.read_excel(content).row(0)[:2] == ("large", date(2024, 4, 30))
 
 
-@pytest.mark.parametrize("kind", ["noise", "line", "season", "walk"])
-def test_a_short_series_gets_intervals_no_narrower_than_its_best_simple_forecasts(kind):
-    steps, exact = np.arange(140), stats.norm.ppf(np.arange(1, 10) / 10)[:, None]
-    pattern = {"line": steps / 2, "season": 9 * (steps % 4)}.get(kind, 0)
-    noises = np.random.default_rng(0).normal(size=(20, 140))
-    histories = 1e9 + pattern + (noises.cumsum(1) if kind == "walk" else noises)
-    assert np.mean([least_widening(own, 4, exact / 2) for own in histories]) == pytest.approx(2, rel=0.08)
-
-
-def test_a_few_values_widen_the_intervals_where_none_can_be_held_out(monkeypatch):
-    monkeypatch.setattr(StudentT, "draw", lambda outputs, _: 0.4 * torch.randn(outputs.shape[:2]))
-    values = 100 + np.random.default_rng(0).normal(size=24)
-    model = quick().fit(values)
-    forecast = model.predict(values)
+def test_a_few_values_get_sound_intervals_where_none_can_be_held_out():
+    values = 100 + np.random.default_rng(0).normal(size=(200, 18))
+    values[100:] = 100 + (values[100:] - 100).cumsum(1)
+    model = quick().fit(values[0, :15])
     assert model.history.best.validation == {}
-    assert (forecast["q0.9"] - forecast["q0.1"]).mean() == pytest.approx(2 * 1.28 * values.std(), rel=0.25)
+    assert model.evaluate(values)["coverage_80"] == pytest.approx(0.8, abs=0.06)
+
+
+def test_a_short_seasonal_series_beats_last_year_and_training_says_so(caplog):
+    caplog.set_level(logging.INFO)
+    rng = np.random.default_rng(0)
+    values = np.linspace(100, 160, 60) * np.resize(rng.uniform(0.5, 2, 12), 60) * rng.normal(1, 0.02, 60)
+    model = quick(horizon=12, season=12).fit(values[:48])
+    scores, held = model.evaluate(values), model.schema["validation"]
+    assert scores["mase"] < 0.5 * scores["seasonal_naive_mase"]
+    said = [held[name] for name in ("mase", "seasonal_naive_mase", "last_value_mase")]
+    assert "model {:.4g}, seasonal naive {:.4g}, last value {:.4g}".format(*said) in caplog.text
+
+
+@pytest.mark.parametrize("drift", [0, 0.5])
+def test_a_random_walk_gets_its_drift_and_intervals_that_widen_as_its_paths_do(drift):
+    walks = 500 + np.random.default_rng(0).normal(drift, 1, (100, 209)).cumsum(1)
+    model = quick(horizon=9, epochs=1).fit(walks[:10, :200])
+    results, best = model.results(walks), walks[:, 199:200] + drift * np.arange(1, 10)
+    assert results.scores["mae"] < 1.05 * np.abs(walks[:, 200:] - best).mean()
+    widths = (results.quantiles[..., -1] - results.quantiles[..., 0]).mean(0)
+    np.testing.assert_allclose(widths, 2 * 1.28 * np.sqrt(np.arange(1, 10)), rtol=0.2)
+    (paths,) = model.sample_paths(walks[0], samples=4000).values()
+    assert stats.spearmanr(paths[:, 3], paths[:, 8]).statistic == pytest.approx(2 / 3, abs=0.1)
+
+
+@pytest.mark.parametrize(("unit", "distribution"), [(1, "negative-binomial"), (2.5, "tweedie")])
+def test_sparse_demand_leads_to_the_mean_which_rmse_scores(unit, distribution, caplog):
+    sales = unit * np.random.default_rng(0).poisson(0.3, (60, 43))
+    model = quick(epochs=6).fit(sales[:, :40])
+    forecast = model.predict(sales[:, :40])
+    assert (model.settings.distribution, forecast.columns[2]) == (distribution, "mean")
+    assert forecast["mean"].mean() == pytest.approx(0.3 * unit, rel=0.15)
+    assert "plan with the column `mean`" in caplog.text
+    errors = forecast["mean"].to_numpy() - sales[:, 40:].ravel()
+    assert model.evaluate(sales)["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)))
+
+
+def test_the_backtest_has_a_row_for_each_series_origin_and_step_and_flags_an_outlier():
+    table = shops(100, seed=1)
+    table = table.with_columns(pl.col("y") * (1 + (pl.int_range(300) == 297)))
+    results = trained("forecaster").results(table, windows=2, by_step=True)
+    rows = results.frame()
+    assert rows.columns[:8] == [
+        "unique_id",
+        "origin",
+        "ds",
+        "steps_ahead",
+        "actual",
+        "percentile",
+        "prediction",
+        "mean",
+    ]
+    assert rows.row(0)[:4] == ("large", "2024-03-26", "2024-03-27", 1)
+    assert (
+        rows["actual"].to_list() == table.group_by("unique_id", maintain_order=True).tail(14)["y"].to_list()
+    )
+    assert rows.filter(pl.col("percentile") > 99.9).select("unique_id", "ds").rows() == [
+        ("small", "2024-04-07")
+    ]
+    assert ((rows["percentile"] < 10) == (rows["actual"] < rows["q0.1"])).all()
+    errors = rows.group_by("steps_ahead").agg((pl.col("actual") - pl.col("prediction")).abs().mean())
+    for step, error in errors.rows():
+        assert (
+            results.scores[f"step_{step}_mae"] == results.by_step()["mae"][step - 1] == pytest.approx(error)
+        )
+
+
+def test_mase_can_be_scaled_as_m4_scales_daily_data():
+    table = shops(100, seed=1).filter(unique_id="medium")
+    scores = trained("forecaster").evaluate(table, mase_season=1)
+    assert scores["mase"] == pytest.approx(scores["mae"] / table["y"][:-7].diff().abs().mean())
+
+
+@pytest.mark.parametrize("has_ids", [True, False])
+def test_several_targets_each_get_their_own_forecast_and_scores(has_ids, tmp_path):
+    table = shops().select("unique_id", "ds", "y", المبيعات=-3 * pl.col("y"))
+    table = table if has_ids else table.filter(unique_id="small").drop("unique_id")
+    quick(target="y,المبيعات", horizon=7).fit(table).save(tmp_path / "model")
+    model, history = gatewise.load(tmp_path / "model"), table.filter(~LAST_WEEK)
+    forecast, scores = model.predict(history), model.evaluate(table.filter(LAST_WEEK), history=history)
+    for name in ("y", "المبيعات"):
+        own, truth = forecast.filter(target=name), table.filter(LAST_WEEK)
+        assert not has_ids or own["unique_id"].equals(truth["unique_id"])
+        np.testing.assert_allclose(own["prediction"], truth[name], rtol=0.15)
+        assert scores[f"target_{name}_mae"] == pytest.approx((own["prediction"] - truth[name]).abs().mean())
+    assert model.predict(history, target=["المبيعات", "y"]).equals(forecast)
+    with pytest.raises(InputError, match="needs as many columns"):
+        model.predict(history, target="y")
+
+
+def test_training_goes_on_from_a_model_with_new_categories():
+    earlier = with_covariates("future")
+    table = shops(seed=2).with_columns(pl.col("kind").replace("s", "a"))
+    model = gatewise.Forecaster(epochs=1).fit(table, start_from=earlier)
+    assert model.schema["layout"]["covariates"][0]["categories"] == ["l", "m", "s", "a"]
+    scores = model.evaluate(shops(100, seed=1), windows=5)
+    assert scores["wql"] < 0.5 * scores["seasonal_naive_wql"]
+    with pytest.raises(InputError, match="horizon cannot become 3"):
+        gatewise.Forecaster(horizon=3).fit(table, start_from=earlier)
+
+
+def test_a_file_of_format_1_draws_its_releases_numbers_and_can_be_trained_further():
+    bits = _student_draws(5)(np.stack([np.zeros((2, 6)), np.ones((2, 6)), np.full((2, 6), 1e9)]))
+    angle, radius = torch.rand(2, 2, 3, generator=torch.Generator().manual_seed(5))
+    normal = torch.cos(2 * np.pi * angle) * torch.sqrt(-2 * torch.log1p(-radius))
+    np.testing.assert_allclose(bits, torch.cat([normal, -normal], 1), atol=1e-5)
+    stored = Path(__file__).with_name("stored") / "forecaster-v1.safetensors"
+    model = gatewise.Forecaster(epochs=1, learning_rate=1e-9).fit(shops(), start_from=stored)
+    np.testing.assert_allclose(
+        model.predict(shops())["mean"], gatewise.load(stored).predict(shops())["mean"], rtol=1e-4
+    )

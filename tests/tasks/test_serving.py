@@ -23,6 +23,7 @@ CONVERTED = [
     "words",
     "seq2seq",
     "transcriber",
+    "forecaster",
 ]
 every_task = pytest.mark.parametrize("name", CONVERTED)
 

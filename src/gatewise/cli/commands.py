@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -145,11 +146,14 @@ def evaluate(
     windows: Annotated[
         int | None, Option(metavar="N", help="For a forecaster: the horizons in a rolling backtest.")
     ] = None,
+    by_step: Annotated[
+        bool, Option("--by-step", help="For a forecaster: also the scores at each step ahead.")
+    ] = False,
     device: Device = "cpu",
     **options: Any,
 ) -> None:
     """Score a model on data whose answers are known."""
-    options = given(options | {"history": history, "windows": windows})
+    options = given(options | {"history": history, "windows": windows, "by_step": by_step or None})
     if output is None:
         scores = load_estimator(model, device).evaluate(data, **options)
     else:
@@ -168,13 +172,23 @@ def evaluate(
 
 
 def _score_lines(scores: Mapping[str, float]) -> str:
-    """A forecaster's baselines stand beside its own scores."""
-    names = [name for name in scores if not name.startswith(_BASELINES)]
+    """A forecaster's baselines stand beside its own scores, and each of its steps or targets has a row."""
+    groups = [
+        name.removesuffix("_rmse") for name in scores if re.fullmatch(r"(?s)(step|target)_.*_rmse", name)
+    ]
+    groups *= "seasonal_naive_rmse" in scores
+    others = (*_BASELINES, *(("step_", "target_") if groups else ()))
+    names = [name for name in scores if not name.startswith(others)]
     prefixes = [f"{each}_" for each in _BASELINES if f"{each}_{names[0]}" in scores]
     rows = [["", "model", *(prefix.replace("_", " ") for prefix in prefixes)]] if prefixes else []
     for name in names:
         keys = [prefix + name for prefix in ("", *prefixes)]
         rows.append([name, *(f"{scores[key]:.4f}" if key in scores else "" for key in keys)])
+    rows += [[], ["", *names]] if groups else []
+    for group in groups:
+        rows.append(
+            [printable(group.replace("_", " ", 1)), *(f"{scores[f'{group}_{name}']:.4f}" for name in names)]
+        )
     return "\n".join("".join(f"{cell:<15} " for cell in row).rstrip() for row in rows)
 
 

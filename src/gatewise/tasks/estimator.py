@@ -119,6 +119,7 @@ class Estimator(Learnt[SettingsT, SchemaT]):
             fresh.settings = fresh.settings.filled(precision=suited_precision(objective.network, device))
             saver = None if checkpoint is None else fresh._checkpoint(checkpoint, objective, processes)
             fresh.history = Trainer(objective, fresh.settings, progress, saver, callback).run(started, resume)
+            fresh._after_training(objective, started)
             if fresh.history.stop != "interrupted":
                 with fresh._using(None, {}):
                     warn_if_guessing(fresh._against_guessing, objective.training, objective.validation)
@@ -233,6 +234,9 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         from gatewise.training.weights import inherit
 
         inherit(self.network, earlier.network.state_dict())
+
+    def _after_training(self, objective: "Objective", started: float) -> None:
+        """Called once `history` is set. `started` is the `time.monotonic()` from which `max_time` counts."""
 
     def _against_guessing(self, examples: Any) -> Comparison | None:
         """The trained network's errors on `examples` from `_objective`, beside those of a plain guess."""

@@ -137,7 +137,16 @@ OPTIONS = {
     "window": Option("Steps that a gradient flows back through.", int, within=(1, 100_000)),
     "horizon": Option("Steps to forecast.", int, unset="one season", within=(1, 10_000)),
     "season": Option("Steps in a seasonal cycle; 1 for none.", int, within=(1, 10_000)),
-    "distribution": Option("The forecast's distribution.", choices=("student-t", "negative-binomial")),
+    "distribution": Option(
+        "The forecast's distribution.", choices=("student-t", "negative-binomial", "tweedie")
+    ),
+    "mase_season": Option(
+        "The season of the naive errors that scale mase; M4 uses 1 for days and weeks.",
+        int,
+        unset="--season",
+        within=(1, 10_000),
+        per_call=True,
+    ),
     "samples": Option("Sample paths for each forecast.", int, within=(2, 10_000), per_call=True),
     "beam": Option("Hypotheses kept while decoding.", int, within=(1, 64), per_call=True),
     "word_times": Option(
@@ -293,13 +302,14 @@ class LanguageModelSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ForecasterSettings(LongTableSettings):
-    hidden_size: int = 64
-    layers: int = 2
-    dropout: float = 0.45
+    hidden_size: int = 32
+    layers: int = 1
+    dropout: float = 0.05
     batch_size: int = 64
+    learning_rate: float = 0.005
     horizon: int | None = None
     season: int | None = None
-    target: str | None = None
+    target: Columns = field(default=None, metadata={"option": _column("The columns to forecast.", list)})
     repeats: str | None = field(
         default=None, metadata={"option": OPTIONS["repeats"]._replace(choices=("mean", "sum", "last"))}
     )
@@ -309,6 +319,7 @@ class ForecasterSettings(LongTableSettings):
     past: Columns = None
     distribution: str | None = None
     samples: int = 200
+    mase_season: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

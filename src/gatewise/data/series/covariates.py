@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from gatewise.data.table import columns
 from gatewise.data.table.cells import factorised
@@ -32,6 +33,24 @@ def find_covariates(table: Table) -> list[dict[str, Any]]:
             letter_case = table.options.letter_case
             found[column] = {"name": name, "role": role, "categories": categories, "letter_case": letter_case}
     return list(found.values())
+
+
+def with_new_categories(
+    known: Sequence[dict[str, Any]], found: Sequence[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """The `known` covariates, whose categories keep their codes, and are followed by those newly `found`."""
+    extended = []
+    for old, new in zip(known, found, strict=True):
+        if old["categories"] is not None and new["categories"] is not None:
+            places = matched(
+                pl.Series(new["categories"], dtype=pl.String),
+                old["categories"],
+                old.get("letter_case", "ignore"),
+            )
+            added = [name for name, place in zip(new["categories"], places, strict=True) if place is None]
+            old = old | {"categories": old["categories"] + added}
+        extended.append(old)
+    return extended
 
 
 def read_covariates(

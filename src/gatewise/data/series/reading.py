@@ -28,7 +28,11 @@ def read_series(data: Any, options: ReadOptions, trained: Mapping[str, Any]) -> 
     if suffix_of(data) == ".tsf":
         table, (series, is_absent, roles) = read_tsf(data, options, trained)
     else:
-        names = [getattr(options, role) or trained.get(role) for role in ("target", "id", "time")]
+        named = options.target or trained.get("targets") or trained.get("target")
+        names = [
+            *(named if isinstance(named, list) else [named]),
+            *(getattr(options, role) or trained.get(role) for role in ("id", "time")),
+        ]
         table = _as_table(
             data, [name for name in names if isinstance(name, str)] or ["y", "ds", "unique_id"], options
         )

@@ -64,6 +64,16 @@ class Series:
         """The steps of one series, up to its last value."""
         return self.values.values[self.values.starts[row] :][: self.ends[row]].astype(np.float64, copy=False)
 
+    def histories(self) -> list[np.ndarray]:
+        return [self.history(row) for row in range(len(self.ids))]
+
+    def id_and_target(self, row: int) -> tuple[str, str]:
+        """With several targets, each id has a series for each of them, named "id/target"."""
+        if not (targets := self.layout.get("targets")):
+            return self.ids[row], self.layout["target"]
+        target = targets[row % len(targets)]
+        return self.ids[row].removesuffix(target).removesuffix("/"), target
+
     def name(self, row: int) -> str:
         return f"the series {listing([self.ids[row]])} of {self.source}" if self.ids[row] else self.source
 

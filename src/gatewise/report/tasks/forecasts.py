@@ -11,7 +11,8 @@ from gatewise.report.findings import Finding
 from gatewise.report.page import numbers
 from gatewise.report.tasks.view import SERIES_DIGITS, Picture, TaskView, counted, series_picture
 from gatewise.report.text import isolated
-from gatewise.tasks.forecast.scores import MEDIAN
+from gatewise.tasks.forecast.distributions import MEDIAN
+from gatewise.tasks.settings import OPTIONS
 
 _FANS = 4
 # With fewer windows than this, a score is largely chance.
@@ -31,10 +32,15 @@ class ForecasterView(TaskView):
         windows: int | None = None,
     ) -> None:
         super().__init__(model, data, targets, chosen)
-        held = self.examples = model._backtest(data, history, windows, chosen, warn=False)
-        self.actual, self.quantiles = held.truth(), model._summary(held, chosen.samples)[:-1]
-        errors = np.ma.masked_invalid(np.abs(self.actual - self.quantiles[MEDIAN])).mean(0).filled(np.nan)
-        self.badness = errors / held.scale(held.rows, held.origins)[1]
+        given = {
+            name: getattr(chosen, name)
+            for name, option in OPTIONS.items()
+            if option.per_call and hasattr(chosen, name)
+        }
+        results = self.results = model.results(data, history=history, windows=windows, **given)
+        self.examples, self.windows = results.examples, results.windows
+        # A history without changes has no MASE.
+        self.badness = results.errors if np.isfinite(results.errors).any() else np.zeros(len(results))
         column = model.schema["layout"]["time"]
         self._time_name = column if isinstance(column, str) else "step"
         ranked = self.worst(max(1, int(np.isfinite(self.badness).sum())))
@@ -45,20 +51,20 @@ class ForecasterView(TaskView):
         ]
 
     def _times(self, row: int, steps: np.ndarray) -> list[Any]:
-        series = self.examples.series
+        series = self.windows.series
         times = series.frequency.shown(
-            series.first_ticks[self.examples.rows[row]] + steps * series.frequency.size
+            series.first_ticks[self.windows.rows[row]] + steps * series.frequency.size
         )
         return (as_text(times) if times.dtype.is_temporal() else times).to_list()
 
     def _fan(self, row: int, remark: str) -> Picture:
-        windows, levels, future = self.examples, self.quantiles[:, :, row], self.actual[:, row]
+        windows, levels, future = self.windows, self.results.quantiles[row].T, self.results.actual[row]
         origin, season = int(windows.origins[row]), self.model.settings.season
         start = max(0, origin - min(3 * len(future), 500))
         actual = np.append(windows.series.history(windows.rows[row])[start:origin], future)
         times = self._times(row, start + np.arange(len(actual)))
-        name = self.model.schema["layout"].get("target") or "value"
-        naive, naive_name = windows.naive(season)[:, row], "seasonal naive" if season > 1 else "last value"
+        name = windows.series.id_and_target(windows.rows[row])[1]
+        naive, naive_name = self.results.seasonal_naive[row], "seasonal naive" if season > 1 else "last value"
         own_error, naive_error = (
             np.ma.masked_invalid(abs(future - each)).mean() for each in (levels[MEDIAN], naive)
         )
@@ -74,7 +80,7 @@ class ForecasterView(TaskView):
         }
 
     def _start(self, row: int) -> str:
-        (time,) = self._times(row, self.examples.origins[row : row + 1])
+        (time,) = self._times(row, self.windows.origins[row : row + 1])
         return (
             time.removesuffix(":00")
             if isinstance(time, str) and "+" not in time
@@ -82,16 +88,16 @@ class ForecasterView(TaskView):
         )
 
     def scope(self) -> str:
-        windows, season = self.examples, self.model.settings.season
+        windows, season = self.windows, self.model.settings.season
         count, series = len(windows.rows), len(np.unique(windows.rows))
         where = f"in {series:,} series" if series > 1 else f"starting at {self._start(0)}"
-        text = f"Scored on {counted(count, 'window')} of {counted(len(self.actual), 'step')}, {where}."
+        text = f"Scored on {counted(count, 'window')} of {counted(windows.horizon, 'step')}, {where}."
         if count < _ENOUGH_WINDOWS:
             text += " So few can flatter a model or wrong it; `--windows` scores more."
         return text + (f" Seasonal naive repeats the last {season} steps." if season > 1 else "")
 
     def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
-        count, own, naive = len(self.examples.rows), scores["mae"], scores["seasonal_naive_mae"]
+        count, own, naive = len(self.windows.rows), scores["mae"], scores["seasonal_naive_mae"]
         if own > naive:
             repeated = "season" if self.model.settings.season > 1 else "value"
             text = (
@@ -103,7 +109,7 @@ class ForecasterView(TaskView):
             else:
                 yield Finding("note", text, "That may be chance. Score on more `--windows` to be sure.")
         # A whole number's interval holds both its ends, and so more than its share.
-        is_wide = scores["coverage_80"] > 0.95 and not self.model.schema["counts"]
+        is_wide = scores["coverage_80"] > 0.95 and self.model.settings.distribution == "student-t"
         if count >= _ENOUGH_WINDOWS and (is_wide or scores["coverage_80"] < 0.65):
             text = f"The 80% intervals hold {scores['coverage_80']:.0%} of the actual values."
             yield Finding(
@@ -111,12 +117,12 @@ class ForecasterView(TaskView):
             )
 
     def title(self, row: int) -> str:
-        name = self.examples.series.ids[self.examples.rows[row]] or self.model.schema["layout"].get("target")
+        name = self.windows.series.ids[self.windows.rows[row]] or self.model.schema["layout"].get("target")
         return f"{isolated(name or 'The series')} from {self._start(row)}"
 
     def score(self, batch: Any, row: int) -> tuple[Any, str]:
-        name = f"the first forecast, at step {self.network.context} of the window"
-        return lambda outputs: outputs[0, 0, 0], name
+        return lambda outputs: outputs[0, 0, 0], "the network's forecast of the first step"
 
     def faded(self, batch: Any, presence: Tensor) -> Any:
-        return batch._replace(lags=batch.lags * presence[:, None, None])
+        name = "lags" if "lags" in batch._fields else "history"
+        return batch._replace(**{name: getattr(batch, name) * presence[:, None, None]})

@@ -1,52 +1,50 @@
-"""Sample paths as quantiles, and those as the rows that a forecaster writes."""
+"""Forecasts as the rows that a forecaster writes. Axes: H steps ahead, B windows."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Mapping
 
 import numpy as np
+import polars as pl
 
 from gatewise.data.series.absences import series_closures
-from gatewise.data.series.series import Series
-from gatewise.data.table.cells import column_of
+from gatewise.data.table.cells import as_text, column_of
 from gatewise.data.table.table import Table, distinct_names
-from gatewise.tasks.forecast.scores import MEDIAN, QUANTILES
-
-_BATCHES_IN_A_TABLE = 32
-
-
-def summarised(paths: np.ndarray, are_counts: bool) -> np.ndarray:
-    """From (horizon, windows, paths), the nine quantiles and the mean: (10, horizon, windows)."""
-    # Each quantile is where a further path would fall below it that often.
-    count = paths.shape[2]
-    places = (QUANTILES * (count + 1) - 1).clip(0, count - 1)
-    places, ordered = places.round() if are_counts else places, np.sort(paths, axis=2)
-    below, above = (ordered[..., own(places).astype(int)] for own in (np.floor, np.ceil))
-    return np.concatenate(
-        [np.moveaxis(below + (above - below) * (places % 1), 2, 0), paths.mean(axis=2)[None]]
-    )
+from gatewise.tasks.forecast.distributions import MEDIAN, QUANTILES
+from gatewise.tasks.forecast.windows import Windows
 
 
-def forecast_tables(
-    series: Series, horizon: int, batches: Iterator[tuple[np.ndarray, np.ndarray]]
-) -> Iterator[Table]:
-    """For each series and step: its id and time, the median as `prediction`, the mean and quantiles.
+def forecast_columns(quantiles: np.ndarray, mean: np.ndarray, mean_first: bool) -> dict[str, np.ndarray]:
+    points = [("prediction", quantiles[MEDIAN]), ("mean", mean)]
+    levels = {f"q{level:g}": own for level, own in zip(QUANTILES, quantiles, strict=True)}
+    return dict(points[::-1] if mean_first else points) | levels
 
-    `batches` are numbers of series, in order, with their summaries. A step at which a series is closed,
-    while others are open, is left out.
+
+def forecast_table(windows: Windows, numbers: Mapping[str, np.ndarray], is_backtest: bool = False) -> Table:
+    """A row for each window and step: its series and time, and then the `numbers`, each (H, B).
+
+    A step at which a series is closed, while others are open, is left out.
     """
-    layout, ids = series.layout, column_of(series.ids)
-    steps = series.ends[:, None] + np.arange(horizon)
-    times = series.frequency.shown((series.first_ticks[:, None] + steps * series.frequency.size).ravel())
+    series, layout, ahead = windows.series, windows.series.layout, np.arange(windows.horizon)
+    is_open = np.ones((len(windows), windows.horizon), bool)
+    for row in np.unique(windows.rows):
+        if (closed := series_closures(series, row)) is not None:
+            own = windows.rows == row
+            is_open[own] = ~closed[(windows.origins[own, None] + ahead) % len(closed)]
+    owners, steps = np.nonzero(is_open)
+    ids, targets = zip(*map(series.id_and_target, windows.rows), strict=True)
+    cells = [(layout["id"], column_of(ids).gather(owners))] if layout["id"] is not None else []
+    if "targets" in layout:
+        cells.append(("target", column_of(targets).gather(owners)))
+    if is_backtest:
+        cells.append(("origin", series.frequency.shown(windows.ticks(np.array(-1))).gather(owners)))
     time = "date" if isinstance(layout["time"], list) else layout["time"] or "step"
-    names = [layout["id"], time, "prediction", "mean", *(f"q{level:g}" for level in QUANTILES)]
-    while block := list(islice(batches, _BATCHES_IN_A_TABLE)):
-        rows, summary = (np.concatenate(own, axis=-1) for own in zip(*block, strict=True))
-        is_open = np.ones((len(rows), horizon), bool)
-        for row, own in zip(rows, is_open, strict=True):
-            if (closed := series_closures(series, row)) is not None:
-                own &= ~closed[steps[row] % len(closed)]
-        places = (rows[:, None] * horizon + np.arange(horizon))[is_open]
-        numbers = summary.swapaxes(1, 2)[[MEDIAN, -1, *range(len(QUANTILES))]][:, is_open]
-        cells = [ids.gather(places // horizon), times.gather(places), *map(column_of, numbers)]
-        skipped = layout["id"] is None
-        yield Table(distinct_names(names[skipped:]), cells[skipped:], series.source, places)
+    cells.append((time, series.frequency.shown(windows.ticks(ahead).T[is_open])))
+    if is_backtest:
+        cells.append(("steps_ahead", column_of(steps + 1)))
+    cells += [(name, column_of(own.T[is_open]).fill_nan(None)) for name, own in numbers.items()]
+    names, columns = zip(*cells, strict=True)
+    return Table(distinct_names(names), list(columns), series.source, range(len(owners)))
+
+
+def as_frame(table: Table) -> pl.DataFrame:
+    cells = (as_text(column) if column.dtype.is_temporal() else column for column in table.columns)
+    return pl.DataFrame(dict(zip(table.names, cells, strict=True)))
