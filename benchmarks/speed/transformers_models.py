@@ -18,7 +18,8 @@ COMMON = {"vocab_size": 1024, "hidden_size": 256, "num_hidden_layers": 2}
 MODELS = {
     "mamba": ("mamba", {}, {}),
     "mamba, use_mambapy": ("mamba", {"use_mambapy": True}, {}),
-    "mamba2": ("mamba2", {"num_heads": 8, "n_groups": 1}, {"chunk_size": (32, 64, 256)}),
+    "mamba2": ("mamba2", {"num_heads": 8, "n_groups": 1}, {}),
+    "mamba2, best chunk_size": ("mamba2", {"num_heads": 8, "n_groups": 1}, {"chunk_size": (32, 64, 128)}),
     "rwkv": ("rwkv", {}, {}),
     "qwen3_next": (
         "qwen3_next",
