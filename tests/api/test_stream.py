@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from guarded import free_cores
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from streaming import assert_close, frames, stepped, whole
@@ -254,6 +255,19 @@ def test_narrower_vectors_give_the_same(monkeypatch, precision, cpu):
     monkeypatch.setenv("GATEWISE_CPU", cpu)
     assert_close(Stream(layer, precision=precision).run(x), expected)
     assert_close(stepped(Stream(layer, precision=precision), x), expected)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+@pytest.mark.parametrize("batch", [1, 9])
+def test_threads_share_the_columns_of_a_row_or_the_rows_of_a_batch(batch, precision):
+    layer, x = torch.nn.GRU(128, 256), frames(20, batch, 128)
+    alone = Stream(layer, batch, precision=precision)
+    with free_cores(2):
+        shared = Stream(alone, batch, threads=2)
+        found = np.concatenate([stepped(shared, x[:3]), shared.run(x[3:])])
+    np.testing.assert_allclose(
+        found, whole(layer, x), atol={"float32": 1e-5, "float16": 2e-3, "int8": 3e-2}[precision]
+    )
 
 
 def test_threads_step_different_rows_of_one_stream():

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Multiply-adds that repay one more thread, and floats of weights that repay one more core's cache.
 _WORK_PER_THREAD, _WEIGHTS_PER_THREAD = 300_000, 60_000
+# So many rows take longer than reading their weights from a shared cache, which holds about so many floats.
+_ROWS_PER_THREAD, _SHARED_CACHE_FLOATS = 4, 2_500_000
 _Advance = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)
 Signature = tuple[Sequence[tuple[type, tuple]], Sequence[tuple[type, tuple]]]
 
@@ -97,8 +99,9 @@ class Runner:
             self._threads, rows, max(1, rows * program.work * (block if is_long else 1) // _WORK_PER_THREAD)
         )
         by_columns = min(self._threads, floats // _WEIGHTS_PER_THREAD) if program.block > 1 else 1
-        # With rows of its own, each member would read all the weights at every step.
-        if by_columns > 1 and (by_columns > by_rows or program.outgrows_cache):
+        # With rows of its own, each member reads all the weights at every step, but waits for no other.
+        hides_reading = rows >= _ROWS_PER_THREAD * by_rows and floats <= _SHARED_CACHE_FLOATS
+        if by_columns > 1 and (by_columns > by_rows or (program.outgrows_cache and not hides_reading)):
             return program.block, by_columns, True
         return block, by_rows, False
 
