@@ -215,3 +215,13 @@ def test_a_notebook_shows_the_page_in_a_frame(open_page):
     frame.wait_for_selector("#example canvas")
     assert frame.locator(".passage span").nth(1).inner_text() == "<b>bold</b>"
     assert fits_the_screen(frame)
+
+
+@pytest.mark.parametrize("cell", ["gated_deltanet", "mlstm"])
+def test_a_state_with_heads_is_drawn_as_a_norm_for_each(cell):
+    layer, x = nn.Recurrent(cell, 8, 8, heads=2, backend="reference"), torch.randn(6, 8)
+    name, page = next(iter(layer.cell.states)), gatewise.inspect(layer, x)
+    (drawn,) = (own for own in page.data["examples"][0]["directions"][0]["maps"] if own["name"] == name)
+    expected = layer.trace(x)[0][name].norm(dim=(2, 3)).detach()
+    np.testing.assert_allclose(decoded(drawn), expected, atol=drawn["high"] / 200)
+    assert page.data["health"][0]["units"] == 2

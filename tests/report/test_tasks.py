@@ -7,7 +7,8 @@ import polars as pl
 import pytest
 from cli.running import status_of
 from report.pages import advice, fits_the_screen, left_edges
-from tasks.samples import RECIPES, shops, trained, untrained
+from tasks.reviews import reviews
+from tasks.samples import RECIPES, SMALL, river, shops, trained, untrained
 
 import gatewise
 
@@ -19,7 +20,7 @@ PICTURES = {
     "words": {"table"},
     "forecaster": {"series"},
     "seq2seq": {"table", "alignment"},
-    "transcriber": {"table"},
+    "transcriber": {"table", "writing"},
 }
 
 
@@ -45,8 +46,7 @@ def test_each_task_shows_its_scores_training_gates_and_own_picture(name, open_pa
 
     tab = open_page(page.html, width=390)
     tab.wait_for_selector("#example canvas")
-    kinds = tab.eval_on_selector_all("#results figure", "nodes => nodes.map(node => node.dataset.kind)")
-    assert set(kinds) == PICTURES[name]
+    assert set(drawn_kinds(tab)) == PICTURES[name]
     assert fits_the_screen(tab)
     assert "layers." not in tab.inner_text("main")
     assert "--cell" not in advice(page)
@@ -106,6 +106,53 @@ def test_a_run_that_ended_too_soon_is_told_to_train_for_longer(stop):
     assert first["advice"].startswith("Train for longer")
     assert advice(page) == first["advice"]
     assert "fine" not in [finding["level"] for finding in others]
+
+
+def drawn_kinds(tab):
+    return tab.eval_on_selector_all("#results figure", "nodes => nodes.map(node => node.dataset.kind)")
+
+
+def test_several_labels_are_counted_one_by_one(open_page):
+    texts, moods = reviews(60)
+    labels = [[mood, "long"][: 1 + (len(text) % 2)] for text, mood in zip(texts, moods, strict=True)]
+    model = untrained("text")[0].fit(texts, labels)
+    page = gatewise.inspect(model, texts, labels, examples=[0])
+    (picture,) = pictures(page, "outcomes")
+    for name, *counts in zip(picture["names"], *picture["counts"].values(), strict=True):
+        pairs = [
+            (name in own, name in given) for own, given in zip(labels, model.predict(texts), strict=True)
+        ]
+        assert counts == [pairs.count(pair) for pair in ((True, True), (True, False), (False, True))]
+    assert drawn_kinds(open_page(page.html)) == ["outcomes", "table"]
+
+
+def test_a_label_for_each_step_is_drawn_along_the_steps(open_page):
+    log = river(200).select(
+        "rain", "heat", sky=pl.when(pl.col("rain") > 1).then(pl.lit("wet")).otherwise(pl.lit("dry"))
+    )
+    model = gatewise.Classifier(**SMALL, target="sky", epochs=2).fit(log)
+    page = gatewise.inspect(model, log)
+    (picture,) = pictures(page, "timeline")
+    for side, expected in (("actual", log["sky"]), ("predicted", model.predict(log))):
+        assert [picture["levels"][int(number)] for number in picture[side]] == list(expected)
+    ticks = open_page(page.html).locator("[data-kind=timeline] .ytick text")
+    assert ticks.all_text_contents() == ["dry", "wet"]
+
+
+def test_a_number_from_a_text_is_traced_to_its_words():
+    texts, _ = reviews(60)
+    model = gatewise.Regressor(**SMALL, epochs=1).fit(texts, list(map(len, texts)))
+    page = gatewise.inspect(model, texts[:2], [1, 2], examples=[0])
+    assert page.data["examples"][0]["directions"][0]["tokens"] == texts[0].lower().split()
+    assert {row[0][0] for row in pictures(page, "table")[0]["rows"]} == set(texts[:2])
+
+
+def test_a_sound_shows_the_words_that_were_heard():
+    sounds, _ = RECIPES["transcriber"][1]()
+    for picture in pictures(report("transcriber"), "writing"):
+        assert (
+            picture["tokens"] == trained("transcriber").predict([sounds[picture["examples"][0]]])[0].split()
+        )
 
 
 def test_each_row_of_an_alignment_sums_to_one():

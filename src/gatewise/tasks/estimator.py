@@ -137,6 +137,11 @@ class Estimator(Learnt[SettingsT, SchemaT]):
         with self._using(data, options) as chosen:
             return self._scores(data, targets, chosen)
 
+    @property
+    def files_read(self) -> list[Path]:
+        """Those that this object has read as data, which nothing made from it may overwrite."""
+        return list(self._inputs)
+
     def results(self, data: Data, targets: Data = None, **options: Any) -> Results:
         """The scores, and the result of each example. It takes `data`, `targets` and `options` as `evaluate`.
 

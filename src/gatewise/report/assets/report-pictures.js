@@ -36,6 +36,7 @@ function timeAxis(times, name = "step") {
   return axis(literal(name), { type: "category", categoryarray: times, nticks: 5 });
 }
 
+const areaSwatch = (colour) => `height:12px;background:${colour}`;
 const BAND_COLOURS = ["#dce8f8", "#a3c2ec"];
 
 const PICTURES = {
@@ -58,6 +59,22 @@ const PICTURES = {
     };
     const yaxis = axis("actual", { ...labelled(labels), autorange: "reversed" });
     return wideChart([map], { height: 220 + 18 * labels.length, xaxis: axis("predicted", labelled(labels)), yaxis }, 100 + 26 * labels.length, "ltr");
+  },
+
+  outcomes({ names, counts }) {
+    const colours = ["#a3c2ec", COLOURS[1], COLOURS[3]];
+    const bars = Object.entries(counts).map(([name, x], index) => ({ type: "bar", orientation: "h", x, name, marker: { color: colours[index] } }));
+    const yaxis = axis("", { ...labelled(names), autorange: "reversed" });
+    const swatches = bars.map(({ name, marker }) => [name, areaSwatch(marker.color)]);
+    return [legend(swatches), chart(bars, { height: 70 + 20 * names.length, barmode: "stack", showlegend: false, hovermode: "y unified", xaxis: axis("count"), yaxis })];
+  },
+
+  writing({ frameSeconds, loudness, seconds, chances, tokens, examples }) {
+    const sound = { dx: frameSeconds, y: loudness, mode: "none", fill: "tozeroy", fillcolor: "#e1e5ec", hoverinfo: "skip" };
+    const text = tokens.map((token) => literal(visible(token)));
+    const written = { x: seconds, y: chances, text, name: "", mode: "markers+text", textposition: "top center", cliponaxis: false, marker: { color: COLOURS[0], size: 8 } };
+    const layout = { height: 220, showlegend: false, xaxis: axis("seconds"), yaxis: axis("probability", { range: [0, 1.15], tickformat: ".0%" }) };
+    return [wideChart([sound, written], layout, 14 * tokens.join("").length, "ltr"), exampleLink(examples[0])];
   },
 
   tagged({ sentences, examples }) {
@@ -90,8 +107,22 @@ const PICTURES = {
       if (x.length === 1) return { ...edge, x: [x[0], x[0]], y: [lower[0], upper[0]], line: { width: 12, color } };
       return [{ ...edge, x, y: lower }, { ...edge, x, y: upper, fill: "tonexty", fillcolor: color }];
     });
-    const swatches = [...lines.map(({ name, line }) => [name, lineSwatch(line)]), ...bands.map(([name], index) => [name, `height:12px;background:${BAND_COLOURS[index]}`])];
+    const swatches = [...lines.map(({ name, line }) => [name, lineSwatch(line)]), ...bands.map(([name], index) => [name, areaSwatch(BAND_COLOURS[index])])];
     return [legend(swatches), chart([...fan, ...lines], { height: 250, showlegend: false, hovermode: "x unified", xaxis: timeAxis(times, timeName), yaxis: axis(literal(name)) }), exampleLink(examples[0])];
+  },
+
+  // The values are numbers of `levels`. Each run of one label is a bar in that label's row.
+  timeline({ times, actual, predicted, levels, examples }) {
+    const bars = (name, values, color, shift) => {
+      const starts = range(values.length).filter((step) => values[step] !== values[step - 1]);
+      const x = starts.flatMap((start, index) => [times[0] + start, times[0] + (starts[index + 1] ?? values.length), null]);
+      const y = starts.flatMap((start) => [values[start] + shift, values[start] + shift, null]);
+      return { x, y, name, mode: "lines", line: { color, width: 9 }, hovertemplate: "step %{x}" };
+    };
+    const lines = [bars("actual", actual, "#1d2433", 0.18), bars("predicted", predicted, COLOURS[1], -0.18)];
+    const yaxis = axis("", { ...labelled(levels), range: [-0.5, levels.length - 0.5], showgrid: true });
+    const layout = { height: 70 + 36 * levels.length, showlegend: false, xaxis: { ...timeAxis(times), fixedrange: false }, yaxis };
+    return [legend(lines.map(({ name, line }) => [name, areaSwatch(line.color)])), chart(lines, layout), exampleLink(examples[0])];
   },
 
   alignment({ tokens, direction, outputs, weights }) {
@@ -106,6 +137,6 @@ const PICTURES = {
 function picture(data) {
   const node = figure(data.title, data.note, PICTURES[data.kind](data));
   node.dataset.kind = data.kind;
-  node.classList.toggle("wide", data.kind === "tagged" || data.labels?.length > 12);
+  node.classList.toggle("wide", ["tagged", "timeline"].includes(data.kind) || data.labels?.length > 12);
   return node;
 }

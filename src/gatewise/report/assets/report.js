@@ -12,7 +12,7 @@ function findingSection(findings) {
 }
 
 function showReport({ title, layers, findings, task, examples, health }) {
-  const isValidated = task?.training?.epochs.scores.length > 0;
+  const isValidated = task?.scores.some(({ beside }) => beside.some(([label]) => label === "in validation"));
   replace(
     document.querySelector("main"),
     html("header", {}, html("div", {}, html("h1", {}, title), muted(layers.join(" · ")))),

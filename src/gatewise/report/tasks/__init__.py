@@ -1,16 +1,15 @@
 """The report on a trained task and some data."""
 
-import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from gatewise.data.io.files import is_path
 from gatewise.nn.layer import Layer
@@ -19,14 +18,16 @@ from gatewise.report.findings import FOR_POOR_TASKS, FOR_SOUND_TASKS, has_proble
 from gatewise.report.layers import describe, layer_run, measure
 from gatewise.report.page import Page
 from gatewise.report.readings import Reading, quiet_view, recording, recurrent_layers
+from gatewise.report.tasks.classification import ClassifierView
 from gatewise.report.tasks.forecasts import ForecasterView
-from gatewise.report.tasks.labels import ClassifierView, TaggerView
 from gatewise.report.tasks.regression import RegressorView
 from gatewise.report.tasks.scores import score_tiles
 from gatewise.report.tasks.sequences import LanguageModelView, Seq2SeqView, TranscriberView
+from gatewise.report.tasks.tagging import TaggerView
 from gatewise.report.tasks.training import ending_findings, training_curves, with_training_findings
 from gatewise.report.tasks.view import TaskView, linked_examples
 from gatewise.tasks.kinds import load_estimator
+from gatewise.training.devices import working_on
 
 _VIEWS: dict[str, type[TaskView]] = {
     "classifier": ClassifierView,
@@ -39,27 +40,9 @@ _VIEWS: dict[str, type[TaskView]] = {
 }
 
 
-@contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """The data is read twice, for the scores and for the pictures."""
-    seen: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        count = len(seen)
-        seen.add(record.getMessage())
-        return len(seen) > count
-
-    log = logging.getLogger("gatewise")
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)
-
-
 def _readings(view: TaskView, row: int) -> dict[str, list[Reading]]:
     with recording(view.network) as found:
-        view.network(view.batch(row))
+        view.outputs(view.batch(row))
     return {name: own for name, own in found.items() if view.shows(name)}
 
 
@@ -84,12 +67,11 @@ def _example(view: TaskView, row: int, names: Mapping[str, str], layers: Mapping
 
 def _usual_rows(view: TaskView) -> list[int]:
     """A typical one first, then the three worst and the best."""
-    ranked = [row for row in view.worst(len(view.badness)) if view.examples.lengths[row]]
-    ranked = [row for row in ranked if not np.isnan(view.badness[row])] or ranked
+    ranked = [row for row in view.worst(len(view.errors)) if view.examples.lengths[row]]
+    ranked = [row for row in ranked if not np.isnan(view.errors[row])] or ranked
     return [ranked[len(ranked) // 2], *ranked[:3], ranked[-1]]
 
 
-@_each_notice_once()
 def task_report(
     source: Any,
     data: Any,
@@ -100,11 +82,10 @@ def task_report(
     options: Mapping[str, Any],
 ) -> Page:
     model = load_estimator(source) if isinstance(source, str | PathLike) else source
-    scores = model.evaluate(data, targets, **options)
-    backtest = {name: options[name] for name in ("history", "windows") if options.get(name) is not None}
-    settings = {name: value for name, value in options.items() if name not in ("history", "windows")}
-    with model._using(data, settings) as chosen:
-        view = _VIEWS[model.kind](model, data, targets, chosen, **backtest)
+    results = model.results(data, targets, **options)
+    with torch.no_grad(), working_on(model.settings.device):
+        model.network.eval()
+        view = _VIEWS[model.kind](model, results)
         lengths = view.examples.lengths
         sample: dict[str, list[Reading]] = defaultdict(list)
         for row in sample_rows(lengths):
@@ -118,16 +99,16 @@ def task_report(
     healths = [health for path, name in names.items() for health in measure(name, layers[path], sample[path])]
     task = {
         "scope": view.scope(),
-        "scores": score_tiles(scores, model.history.best.validation if model.history.best else {}),
+        "scores": score_tiles(results.scores, view.validation_scores()),
         "pictures": view.pictures,
-        "stride": model.schema.get("stride", 1),
+        "stride": view.stride,
         "training": training_curves(model.history),
     }
-    findings = with_training_findings(model.history, list(view.findings(scores)))
+    findings = with_training_findings(model.history, list(view.findings()))
     # The layers are blamed only for poor scores that the training run does not explain.
     is_unexplained = has_problem(findings) and not has_problem(ending_findings(model.history, is_poor=True))
     remedies = FOR_POOR_TASKS if is_unexplained else FOR_SOUND_TASKS
     title = type(model).__name__ + (f" on {Path(data).name}" if is_path(data) else "")
-    inputs = [*model._inputs, *([Path(source).absolute()] if source is not model else [])]
+    inputs = [*model.files_read, *([Path(source).absolute()] if source is not model else [])]
     descriptions = [describe(name, layers[path]) for path, name in names.items()]
     return report_page(title, descriptions, healths, examples, steps, findings, remedies, task, inputs)

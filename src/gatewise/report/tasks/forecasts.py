@@ -12,7 +12,6 @@ from gatewise.report.page import numbers
 from gatewise.report.tasks.view import SERIES_DIGITS, Picture, TaskView, counted, series_picture
 from gatewise.report.text import isolated
 from gatewise.tasks.forecast.distributions import MEDIAN
-from gatewise.tasks.settings import OPTIONS
 
 _FANS = 4
 # With fewer windows than this, a score is largely chance.
@@ -22,28 +21,14 @@ _ENOUGH_WINDOWS = 10
 class ForecasterView(TaskView):
     """An example is one window: a stretch of history, and the horizon after it."""
 
-    def __init__(
-        self,
-        model: Any,
-        data: Any,
-        targets: Any,
-        chosen: Any,
-        history: Any = None,
-        windows: int | None = None,
-    ) -> None:
-        super().__init__(model, data, targets, chosen)
-        given = {
-            name: getattr(chosen, name)
-            for name, option in OPTIONS.items()
-            if option.per_call and hasattr(chosen, name)
-        }
-        results = self.results = model.results(data, history=history, windows=windows, **given)
-        self.examples, self.windows = results.examples, results.windows
+    def __init__(self, model: Any, results: Any) -> None:
+        super().__init__(model, results)
+        self.windows, self.stride = results.windows, model.schema.get("encoder", {}).get("stride", 1)
         # A history without changes has no MASE.
-        self.badness = results.errors if np.isfinite(results.errors).any() else np.zeros(len(results))
+        self.errors = results.errors if np.isfinite(results.errors).any() else np.zeros(len(results))
         column = model.schema["layout"]["time"]
         self._time_name = column if isinstance(column, str) else "step"
-        ranked = self.worst(max(1, int(np.isfinite(self.badness).sum())))
+        ranked = self.worst(max(1, int(np.isfinite(self.errors).sum())))
         places = {"worst": 0, "poor": len(ranked) // 4, "median": len(ranked) // 2, "best": len(ranked) - 1}
         names = {ranked[place]: rank for rank, place in reversed(places.items())}
         self.pictures = [
@@ -96,7 +81,14 @@ class ForecasterView(TaskView):
             text += " So few can flatter a model or wrong it; `--windows` scores more."
         return text + (f" Seasonal naive repeats the last {season} steps." if season > 1 else "")
 
-    def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Finding]:
+        scores = self.results.scores
+        if blend := self.model.schema.get("blend"):
+            text = (
+                f"The forecast blends {blend['network']:.0%} network, {blend['statistical']:.0%} "
+                f"exponential smoothing and {blend['seasonal_naive']:.0%} the last season."
+            )
+            yield Finding("note", text)
         count, own, naive = len(self.windows.rows), scores["mae"], scores["seasonal_naive_mae"]
         if own > naive:
             repeated = "season" if self.model.settings.season > 1 else "value"
@@ -118,7 +110,15 @@ class ForecasterView(TaskView):
 
     def title(self, row: int) -> str:
         name = self.windows.series.ids[self.windows.rows[row]] or self.model.schema["layout"].get("target")
-        return f"{isolated(name or 'The series')} from {self._start(row)}"
+        return f"{isolated((name or 'The series').removeprefix('/'))} from {self._start(row)}"
+
+    def validation_scores(self) -> Mapping[str, float]:
+        """Those of the blend, where the history has only the network's."""
+        return self.model.schema.get("validation") or super().validation_scores()
+
+    def shows(self, layer: str) -> bool:
+        """Of an ensemble, the first member."""
+        return not layer.startswith("members.") or layer.startswith("members.0.")
 
     def score(self, batch: Any, row: int) -> tuple[Any, str]:
         return lambda outputs: outputs[0, 0, 0], "the network's forecast of the first step"

@@ -38,12 +38,15 @@ def described(name: str) -> dict[str, Any]:
 
 
 def score_tiles(scores: Mapping[str, float], validation: Mapping[str, float]) -> list[dict[str, Any]]:
-    """Each of the model's own scores, beside the same one of its baselines and of its validation."""
+    """Each of the model's own scores, beside the same one of its baselines, of each target and of validation."""
 
     def tile(name: str) -> dict[str, Any]:
         others = {label: scores.get(prefix + name) for prefix, label in _BASELINES.items()}
+        for key, value in scores.items():
+            if key.startswith("target_") and key.endswith(f"_{name}"):
+                others[key.removeprefix("target_").removesuffix(f"_{name}")] = value
         others["in validation"] = validation.get(name)
         beside = [[label, numbers(value, 3)] for label, value in others.items() if value is not None]
         return described(name) | {"value": numbers(scores[name]), "beside": beside}
 
-    return [tile(name) for name in scores if not name.startswith(tuple(_BASELINES))]
+    return [tile(name) for name in scores if not name.startswith((*_BASELINES, "target_", "step_"))]

@@ -1,7 +1,6 @@
 """The tasks that write text: language models, sequence to sequence, and transcription."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gatewise.data.ragged import Ragged
+from gatewise.data.signal.audio import FRAMES_A_SECOND
 from gatewise.data.text.tokens import END
 from gatewise.report.findings import Finding
 from gatewise.report.page import numbers
@@ -23,11 +23,9 @@ from gatewise.report.tasks.view import (
 )
 from gatewise.report.text import isolated, shown_tokens
 from gatewise.tasks.lm.features import Stretches
-from gatewise.tasks.scores import error_rate
 
 _PASSAGE_TOKENS = {"char": 100, "word": 40, "subword": 50}
-_MOST_PASSAGES = 128
-_MOST_COMPARED, _MOST_ALIGNED = 2000, 60
+_MOST_ALIGNED = 60
 
 
 def _edit_findings(rate: float, unit: str) -> Iterator[Finding]:
@@ -36,43 +34,41 @@ def _edit_findings(rate: float, unit: str) -> Iterator[Finding]:
         yield Finding("problem", text, f"Check {LIKE_TRAINING}; then try more data, or more `--epochs`.")
 
 
+def _worst_errors(view: TaskView, headings: Sequence[str]) -> Picture:
+    wrong = [row for row in view.worst() if view.errors[row] > 0]
+    return table_picture("Worst errors", headings, [view.results[row][:3] for row in wrong], examples=wrong)
+
+
 class LanguageModelView(TaskView):
     """An example is a short passage, read from a fresh state."""
 
-    def __init__(self, model: Any, data: Any, targets: Any, chosen: Any) -> None:
-        super().__init__(model, data, targets, chosen)
-        self.vocabulary, tokens = model.vocabulary, model._examples(data, targets, chosen).tokens
+    def __init__(self, model: Any, results: Any) -> None:
+        super().__init__(model, results)
+        self.vocabulary, tokens = model.vocabulary, results.examples.tokens
         size = _PASSAGE_TOKENS[self.vocabulary.unit]
         starts = np.arange(0, len(tokens) - 1, size)
         lengths = (len(tokens) - 1 - starts).clip(max=size)
         self.examples = Stretches(tokens, starts, lengths, np.zeros_like(starts))
-        self.badness = np.full(len(starts), np.nan)
-        surprises = []
-        for row in np.unique(np.linspace(0, len(starts) - 1, _MOST_PASSAGES).astype(int)).tolist():
-            batch = self.batch(row)
-            scores = self.network(batch)[:, 0].log_softmax(1)
-            losses = -scores.gather(1, batch.targets)[:, 0]
-            # The first tokens have too little before them to be judged.
-            step = len(losses) // 4 + int(losses[len(losses) // 4 :].argmax())
-            self.badness[row] = losses.mean().item()
-            surprises.append((losses[step].item(), row, step, int(scores[step].argmax())))
-        greatest = sorted(surprises, reverse=True)[:WORST_ROWS]
-        rows, passages = [self._surprise(*each) for each in greatest], [row for _, row, *_ in greatest]
-        note = f"From {len(surprises)} passages spread over the text."
+        losses = Ragged(results.expected.losses[1:], lengths)
+        self.errors = losses.sums() / lengths
+        # One surprise for each passage, after enough of it to be seen.
+        steps = np.array([len(own) // 4 + own[len(own) // 4 :].argmax() for own in losses.split()])
+        passages = np.argsort(-losses.values[starts + steps], kind="stable")[:WORST_ROWS].tolist()
+        rows = [self._surprise(row, steps[row]) for row in passages]
         self.pictures = [
             table_picture(
-                "Greatest surprises", ["After", "Came", "Chance", "Expected"], rows, note, examples=passages
+                "Greatest surprises", ["After", "Came", "Chance", "Expected"], rows, examples=passages
             )
         ]
 
     def scope(self) -> str:
         return f"Scored on {counted(int(self.examples.lengths.sum()), 'token')}."
 
-    def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Finding]:
         shares = np.unique(self.examples.tokens, return_counts=True)[1] / len(self.examples.tokens)
         by_counts = np.exp(-shares @ np.log(shares))
         # A short text's own counts flatter themselves.
-        if len(self.examples.tokens) >= 10 * len(shares) and scores["perplexity"] > by_counts:
+        if len(self.examples.tokens) >= 10 * len(shares) and self.results.scores["perplexity"] > by_counts:
             text = f"The model does worse than the tokens' frequencies, whose perplexity is {by_counts:.4g}."
             yield Finding("problem", text, f"Check {LIKE_TRAINING}; then try more `--epochs`.")
 
@@ -84,10 +80,12 @@ class LanguageModelView(TaskView):
     def _quoted(self, token: int) -> str:
         return "end of line" if token == END else f"“{self.vocabulary.tokens[token]}”"
 
-    def _surprise(self, loss: float, row: int, step: int, expected: int) -> list[Any]:
+    def _surprise(self, row: int, step: int) -> list[Any]:
         tokens, reach = self._tokens(row), _PASSAGE_TOKENS[self.vocabulary.unit] // 3
         context = self.vocabulary.decode(tokens[max(0, step - reach) : step + 1])
-        return [context, self._quoted(tokens[step + 1]), f"{np.exp(-loss):.1e}", self._quoted(expected)]
+        expected, position = self.results.expected, self.examples.starts[row] + step + 1
+        chance = f"{np.exp(-expected.losses[position]):.1e}"
+        return [context, self._quoted(tokens[step + 1]), chance, self._quoted(expected.likeliest[position])]
 
     def title(self, row: int) -> str:
         return isolated(self.vocabulary.decode(self._tokens(row)[:-1]))
@@ -104,35 +102,19 @@ class LanguageModelView(TaskView):
 class Seq2SeqView(TaskView):
     """The decoder is shown reading the reference, as in training."""
 
-    def __init__(self, model: Any, data: Any, targets: Any, chosen: Any) -> None:
-        super().__init__(model, data, targets, chosen)
-        self.pairs = pairs = model._read(data, targets, chosen)
-        self.examples, self.reads_text = model._encoded(pairs), not pairs.layout["features"]
-        references = defaultdict(list)
-        for group, target in zip(self.examples.groups.tolist(), pairs.targets, strict=True):
-            references[group].append(target)
-        compared = np.unique(np.linspace(0, len(pairs.targets) - 1, _MOST_COMPARED).astype(int))
-        outputs = dict(
-            zip(compared.tolist(), model._search(self.examples.take(compared), chosen.beam)[0], strict=True)
-        )
-        self.badness = np.full(len(pairs.targets), np.nan)
-        for row, output in outputs.items():
-            self.badness[row] = error_rate([references[self.examples.groups[row]]], [output])
-        wrong = [row for row in self.worst() if self.badness[row] > 0]
-        errors = [[self._source(row), pairs.targets[row], outputs[row]] for row in wrong]
-        ranked = self.worst(len(compared))
-        aligned = dict.fromkeys([ranked[len(ranked) // 2], ranked[-1], ranked[0]]) if self.reads_text else {}
+    def __init__(self, model: Any, results: Any) -> None:
+        super().__init__(model, results)
+        ranked, reads_text = self.worst(len(results)), not model.schema["layout"]["features"]
+        aligned = dict.fromkeys([ranked[len(ranked) // 2], ranked[-1], ranked[0]]) if reads_text else {}
         self.pictures = [
-            table_picture("Worst errors", ["Source", "Actual", "Predicted"], errors, examples=wrong),
+            _worst_errors(self, ["Source", "Actual", "Predicted"]),
             *map(self._alignment, aligned),
         ]
 
-    def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Finding]:
+        scores = self.results.scores
         # A good translation may share few tokens with the reference.
         return _edit_findings(scores["token_error"] if scores["bleu"] < 5 else 0, "tokens")
-
-    def _source(self, row: int) -> str:
-        return self.pairs.sources[row] if self.reads_text else self.pairs.table.where(row)
 
     def _spelt(self, side: Ragged, vocabulary: Any, row: int) -> list[str]:
         return [vocabulary.tokens[token] for token in side.take(np.array([row])).values]
@@ -150,7 +132,7 @@ class Seq2SeqView(TaskView):
         }
 
     def title(self, row: int) -> str:
-        return f"{isolated(self._source(row))} → {isolated(self.pairs.targets[row])}"
+        return f"{isolated(self.results.inputs[row])} → {isolated(self.results.actual[row])}"
 
     def tokens(self, row: int, layer: str) -> Sequence[str]:
         if layer == "encoder":
@@ -165,20 +147,35 @@ class Seq2SeqView(TaskView):
 
 
 class TranscriberView(TaskView):
-    def __init__(self, model: Any, data: Any, targets: Any, chosen: Any) -> None:
-        super().__init__(model, data, targets, chosen)
-        results = model._results(data, targets, chosen)
-        self.examples, self.badness = results.examples, results.errors
-        self.actual, self.predicted = results.actual, results.predicted
-        wrong = [row for row in self.worst() if self.badness[row] > 0]
-        errors = [[results.inputs[row], self.actual[row], self.predicted[row]] for row in wrong]
-        self.pictures = [table_picture("Worst errors", ["Sound", "Actual", "Heard"], errors, examples=wrong)]
+    def __init__(self, model: Any, results: Any) -> None:
+        super().__init__(model, results)
+        ranked = self.worst(len(results))
+        timed = dict.fromkeys([ranked[len(ranked) // 2], ranked[0]])
+        self.pictures = [_worst_errors(self, ["Sound", "Actual", "Heard"]), *map(self._writing, timed)]
 
-    def findings(self, scores: Mapping[str, float]) -> Iterator[Finding]:
-        return _edit_findings(scores["cer"], "characters")
+    def _writing(self, row: int) -> Picture:
+        batch = self.batch(row)
+        chances, best = self.network(batch)[0][:, 0].softmax(1).max(1)
+        steps = torch.nonzero((best != END) & (best.diff(prepend=best.new_tensor([END])) != 0))[:, 0]
+        # The frames are log-mel energies.
+        loudness = batch.frames[:, 0].logsumexp(1)
+        return {
+            "kind": "writing",
+            "title": f"Example {row}: {self.title(row)}",
+            "note": "When the network writes each token, and how sure it is. Grey is the loudness.",
+            "frameSeconds": 1 / FRAMES_A_SECOND,
+            "loudness": numbers((loudness - loudness.max()).div(4).exp().cpu(), 2),
+            "seconds": numbers((steps.cpu() + 1) * self.model.schema["stride"] / FRAMES_A_SECOND),
+            "chances": numbers(chances[steps].cpu()),
+            "tokens": [self.model.vocabulary.tokens[token] for token in best[steps].tolist()],
+            "examples": [row],
+        }
+
+    def findings(self) -> Iterator[Finding]:
+        return _edit_findings(self.results.scores["cer"], "characters")
 
     def title(self, row: int) -> str:
-        return f"heard “{isolated(self.predicted[row])}” for “{isolated(self.actual[row])}”"
+        return f"heard “{isolated(self.results.predicted[row])}” for “{isolated(self.results.actual[row])}”"
 
     def tokens(self, row: int, layer: str) -> Sequence[str] | None:
         """What the network writes at each step, which shows how it aligns the text with the sound."""

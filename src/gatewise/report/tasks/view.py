@@ -23,24 +23,28 @@ SERIES_DIGITS = 12
 
 
 class TaskView:
-    """A subclass reads the data and sets `examples`, `badness` and `pictures`."""
+    """A subclass draws `pictures` of a model's `results`."""
 
-    #: What `Estimator.examples` gives.
-    examples: Any
-    #: For each example, how wrong the model is.
-    badness: np.ndarray
     pictures: list[Picture]
 
-    def __init__(self, model: Any, data: Any, targets: Any, chosen: Any) -> None:
-        self.model, self.network = model, model.network
+    def __init__(self, model: Any, results: Any) -> None:
+        self.model, self.network, self.results = model, model.network, results
+        self.examples = results.examples
+        #: The frames of the input that the network reads as one step.
+        self.stride: int = model.schema.get("stride", 1)
+        #: For each example, how wrong the model is.
+        self.errors: np.ndarray = results.errors
 
-    def findings(self, scores: Mapping[str, float]) -> Iterable[Finding]:
+    def findings(self) -> Iterable[Finding]:
         """What the scores and the answers say."""
         return ()
 
+    def validation_scores(self) -> Mapping[str, float]:
+        return self.model.history.best.validation if self.model.history.best else {}
+
     def scope(self) -> str:
         """What was scored."""
-        return f"Scored on {counted(len(self.badness), 'example')}."
+        return f"Scored on {counted(len(self.errors), 'example')}."
 
     def title(self, row: int) -> str:
         return ""
@@ -52,6 +56,9 @@ class TaskView:
     def shows(self, layer: str) -> bool:
         """Whether the layer reads an example as one sequence."""
         return True
+
+    def outputs(self, batch: Any) -> Any:
+        return self.network(batch)
 
     def score(self, batch: Any, row: int) -> tuple[Any, str]:
         """A function from the network's output to the number whose causes are shown, and its name."""
@@ -70,7 +77,7 @@ class TaskView:
             with _reading_instead(
                 recurrent_layers(self.network)[layer], (reading.x * presence[:, None])[:, None]
             ):
-                return pick(self.network(self.faded(batch, presence)))
+                return pick(self.outputs(self.faded(batch, presence)))
 
         return influence(score, len(reading)), name
 
@@ -78,7 +85,7 @@ class TaskView:
         return as_tensors(self.examples.batch(np.array([row])))
 
     def worst(self, count: int = WORST_ROWS) -> list[int]:
-        return np.argsort(-np.nan_to_num(self.badness, nan=-np.inf), kind="stable")[:count].tolist()
+        return np.argsort(-np.nan_to_num(self.errors, nan=-np.inf), kind="stable")[:count].tolist()
 
 
 @contextmanager
