@@ -3,7 +3,8 @@
     python -m benchmarks.tasks.memory [--megabytes 20 200] [--rows text wide ...]
 
 The files are generated, and each model has its default size. A figure is the command's peak resident memory
-less its peak for the first 20 kB of the same data, which is Python, torch and the model. It needs POSIX.
+less its peak for the first 200 kB of the same data, which is Python, the kernels and the model.
+It needs POSIX.
 """
 
 import argparse
@@ -144,7 +145,6 @@ def main():
                 "train", *task.split(), write(data, header, piece, 200_000), "-o", model, "--epochs", 1
             )
             predict = "predict", model, data, "-o", output
-            write(data, header, piece, 20_000)
             # The first call may compile kernels.
             fixed = min(peak_bytes(*predict) for _ in range(2))
             for size in arguments.megabytes:

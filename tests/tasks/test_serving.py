@@ -15,17 +15,7 @@ from gatewise.tasks.inference.graph import named_arrays
 from gatewise.tasks.inference.recording import TorchRunner, record
 from gatewise.tasks.tag.network import TagNetwork
 
-CONVERTED = [
-    "text",
-    "signals",
-    "steps",
-    "tagger",
-    "words",
-    "seq2seq",
-    "transcriber",
-    "forecaster",
-]
-every_task = pytest.mark.parametrize("name", CONVERTED)
+every_task = pytest.mark.parametrize("name", RECIPES)
 
 WITHOUT_TORCH = """
 import pickle, sys
@@ -49,7 +39,7 @@ main(["predict", sys.argv[2], sys.argv[2]])
 
 def test_every_task_predicts_scores_and_exports_without_torch(tmp_path):
     given, expected = {}, {"generated": "the dog says woof"}
-    for name in CONVERTED:
+    for name in RECIPES:
         model, data = trained(name), RECIPES[name][1]()
         model.save(tmp_path / name)
         given[name] = pickle.dumps(model), data
@@ -58,7 +48,7 @@ def test_every_task_predicts_scores_and_exports_without_torch(tmp_path):
     run = python(WITHOUT_TORCH, tmp_path, Path(__file__).with_name("stored") / "tagger-v1.safetensors")
     assert '".[tasks]"; then `gatewise convert' in " ".join(run.stderr.split()), run.stderr
     assert pickle.loads((tmp_path / "found").read_bytes()) == expected
-    assert all((tmp_path / f"{name}.onnx").exists() for name in CONVERTED)
+    assert all((tmp_path / f"{name}.onnx").exists() for name in RECIPES)
 
 
 def test_the_command_answers_one_row_without_loading_llvm(tmp_path):

@@ -9,7 +9,6 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 from tasks.samples import RECIPES, SMALL, sentences, spellings, story, trained, untrained
-from tasks.test_serving import every_task
 
 import gatewise
 from gatewise.errors import InputError
@@ -17,7 +16,7 @@ from gatewise.errors import InputError
 STILL = {"epochs": 1, "learning_rate": 1e-12}
 
 
-@every_task
+@pytest.mark.parametrize("name", RECIPES)
 def test_a_run_that_starts_from_a_model_starts_with_its_weights(name):
     earlier, (model, data) = trained(name), untrained(name, hidden_size=None, **STILL)
     before = copy.deepcopy(earlier.network.state_dict())

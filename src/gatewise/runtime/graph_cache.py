@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gatewise.backends.cpu.runtime import cache
-from gatewise.backends.cpu.runtime.jit import source_digest
 from gatewise.graph.node import Body, Einsum, Node, Product, make, walk
 from gatewise.graph.ops import Op
-from gatewise.graph.passes.lowering import lower
 from gatewise.graph.step import LEAF_FIELDS, ROOT_FIELDS, Step, to_data
 from gatewise.graph.strides import Strided
 
@@ -52,6 +49,11 @@ def trusted_step(data: Mapping[str, Any]) -> Step:
 
 def lowered(step: Step) -> tuple[Step, tuple[Node, ...]]:
     """The step and the expressions that `lower` gives."""
+    # These load LLVM, which a short prediction does without.
+    from gatewise.backends.cpu.runtime import cache
+    from gatewise.backends.cpu.runtime.jit import source_digest
+    from gatewise.graph.passes.lowering import lower
+
     if len(walk(step.roots)) < _FEWEST_NODES:
         return lower(step)[:2]
 
