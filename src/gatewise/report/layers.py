@@ -31,7 +31,6 @@ _NUDGED_ROWS = 16
 _USUAL_NAMES = {
     "i": "input gate",
     "f": "forget gate",
-    "g": "candidate",
     "o": "output gate",
     "r": "reset gate",
     "z": "update gate",
@@ -47,7 +46,9 @@ def describe(name: str, layer: Layer) -> str:
 
 
 def _title(layer: Layer, name: str) -> str:
-    usual = "candidate" if name == "n" and name not in layer.cell.states else _USUAL_NAMES.get(name)
+    states = layer.cell.states
+    is_candidate = (name == "n" and name not in states) or (name == "g" and "c" in states)
+    usual = "candidate" if is_candidate else _USUAL_NAMES.get(name)
     return f"{name}: {usual}" if layer.cell.is_built_in and usual else name
 
 

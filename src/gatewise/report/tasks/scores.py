@@ -38,7 +38,7 @@ def described(name: str) -> dict[str, Any]:
 
 
 def score_tiles(scores: Mapping[str, float], validation: Mapping[str, float]) -> list[dict[str, Any]]:
-    """Each of the model's own scores, beside the same one of its baselines, of each target and of validation."""
+    """Each of the model's own scores, beside those of its baselines, of each target and of validation."""
 
     def tile(name: str) -> dict[str, Any]:
         others = {label: scores.get(prefix + name) for prefix, label in _BASELINES.items()}
