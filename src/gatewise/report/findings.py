@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 FOR_LAYERS = {
     "not finite": "Look for NaN in the input and weights; lower the learning rate and clip gradients.",
     "vanishing": "Try `chrono={length}`, which starts the gates at memories up to that long.",
-    "vanishing ungated": 'Try gates that start at long memories: `nn.Recurrent("gru", ..., chrono={length})`.',
+    "vanishing ungated": 'Try gates with long memories: `nn.Recurrent("gru", ..., chrono={length})`.',
     "exploding": "Clip with `torch.nn.utils.clip_grad_norm_`, and try `orthogonal=True`.",
     "short memory": "If the answer depends on distant steps, try `chrono={length}` or `forget_bias=3`.",
     "saturated": 'Standardise the input and lower the learning rate, or try the cell `"layernorm_lstm"`.',
