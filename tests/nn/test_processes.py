@@ -59,7 +59,8 @@ def test_threads_share_a_layer(name):
 
 @pytest.mark.skipif(not torch.distributed.is_gloo_available(), reason="torch was built without gloo")
 def test_distributed_data_parallel_averages_the_gradients(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
     ours, theirs = zip(*(twins(name, bidirectional=True) for name in ("GRU", "Recurrent")), strict=True)
     # Updates, ranks, and a batch for each.
     batches = normal(2, 2, 7, 4, ours[0].input_size).detach()
