@@ -8,7 +8,7 @@ from support import assert_close, normal, outcome, random_state, through_packing
 
 import gatewise
 from gatewise import Input, State, cells, nn, ops
-from gatewise.backends.triton import loops, passes, products, program
+from gatewise.backends.triton import loops, products, program, run
 from gatewise.ops import concat, sigmoid, tanh
 
 pytestmark = pytest.mark.usefixtures("watcher")
@@ -103,7 +103,7 @@ def test_values_that_span_several_tiles(monkeypatch):
     monkeypatch.setattr(products, "_MOST_WIDTH", 16)
     monkeypatch.setattr(products, "_MOST_DEPTH", 16)
     monkeypatch.setattr(program, "_filling_rows", lambda stages: 2)
-    for module in (program, passes):
+    for module in (program, run):
         monkeypatch.setattr(module, "LANES", 4)
     assert_like_reference(cell, (6, 19))
 
