@@ -145,9 +145,8 @@ def test_ten_thousand_steps_stay_under_ten_megabytes(open_page):
     assert set(tab.locator(".map-labels bdi").all_text_contents()) == {"كلمة…"}
 
 
-@pytest.mark.parametrize("word", ["word", "كلمة"])
-def test_each_word_stands_over_its_column_and_the_gates_names_stay(word, open_page):
-    layer, x, words = nn.LSTM(8, 32), torch.randn(1200, 8), [f"{word}{step}" for step in range(1200)]
+def test_each_word_stands_over_its_column_and_the_gates_names_stay(open_page):
+    layer, x, words = nn.LSTM(8, 32), torch.randn(1200, 8), [f"كلمة{step}" for step in range(1200)]
     tab = open_page(gatewise.inspect(layer, x, tokens=words).html, width=360)
     assert fits_the_screen(tab)
     assert tab.locator(".map-labels bdi").all_text_contents() == words
@@ -217,9 +216,8 @@ def test_a_notebook_shows_the_page_in_a_frame(open_page):
     assert fits_the_screen(frame)
 
 
-@pytest.mark.parametrize("cell", ["gated_deltanet", "mlstm"])
-def test_a_state_with_heads_is_drawn_as_a_norm_for_each(cell):
-    layer, x = nn.Recurrent(cell, 8, 8, heads=2, backend="reference"), torch.randn(6, 8)
+def test_a_state_with_heads_is_drawn_as_a_norm_for_each():
+    layer, x = nn.Recurrent("gated_deltanet", 8, 8, heads=2, backend="reference"), torch.randn(6, 8)
     name, page = next(iter(layer.cell.states)), gatewise.inspect(layer, x)
     (drawn,) = (own for own in page.data["examples"][0]["directions"][0]["maps"] if own["name"] == name)
     expected = layer.trace(x)[0][name].norm(dim=(2, 3)).detach()

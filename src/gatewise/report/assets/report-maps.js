@@ -58,7 +58,7 @@ function mapFigure({ maps, tokens, direction, start, bin, columns }) {
     queueMicrotask(fitLabels);
   }
 
-  const first = tokens || columns <= STEP_LABELS ? "each" : "whole";
+  const first = tokens || columns <= 3 * STEP_LABELS ? "each" : "whole";
   show(first);
   new ResizeObserver(() => requestAnimationFrame(fitLabels)).observe(frame);
   const views = choices({ each: tokens ? "Token by token" : "Zoomed in", whole: "Whole sequence" }, first, show);

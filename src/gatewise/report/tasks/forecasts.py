@@ -78,7 +78,7 @@ class ForecasterView(TaskView):
         where = f"in {series:,} series" if series > 1 else f"starting at {self._start(0)}"
         text = f"Scored on {counted(count, 'window')} of {counted(windows.horizon, 'step')}, {where}."
         if count < _ENOUGH_WINDOWS:
-            text += " So few can flatter a model or wrong it; `--windows` scores more."
+            text += " With so few, the scores are largely chance; `--windows` scores more."
         return text + (f" Seasonal naive repeats the last {season} steps." if season > 1 else "")
 
     def findings(self) -> Iterator[Finding]:
