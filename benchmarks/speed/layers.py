@@ -145,7 +145,7 @@ def _means(rows):
         ratios = [
             row.ratio("torch" if against_torch else row.fastest) for row in rows if row.training == training
         ]
-        yield f"{geometric_mean(ratios):.2f} ({min(ratios):.1f} to {max(ratios):.1f})"
+        yield f"{geometric_mean(ratios):.1f} ({min(ratios):.1f} to {max(ratios):.1f})"
 
 
 def report(rows):
