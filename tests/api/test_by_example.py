@@ -257,6 +257,11 @@ def test_a_wrong_role_is_explained(roles, message):
         Stream(Denoiser(), example={"x": frames(1, 2, 1, 9)}, **roles)
 
 
+def test_the_start_of_a_state_is_that_of_one_stream():
+    with pytest.raises(ValueError, match="one stream"):
+        Stream(Heads(), 2, example=(frames(2, 6), frames(2, 2, 3, 3)), state={"memory": 1})
+
+
 def test_a_torchscript_file_is_not_loaded_unasked(tmp_path):
     torch.jit.script(nn.Linear(2, 2)).save(tmp_path / "policy.pt")
     with pytest.raises(ValueError, match=r"can hold code.*torch\.jit\.load"):

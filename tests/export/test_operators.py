@@ -216,6 +216,13 @@ def test_a_refusal_lists_every_operator(tmp_path):
         Stream(path, example=INPUTS)
 
 
+def test_a_name_that_is_not_text(tmp_path):
+    content = graph_of([op("Neg", "x")]).SerializeToString()
+    (tmp_path / "net.onnx").write_bytes(content.replace(b"Neg_", b"Neg\xff"))
+    with pytest.raises(ValueError, match="not text"):
+        Stream(tmp_path / "net.onnx")
+
+
 def test_external_weights_behind_symbolic_links(tmp_path):
     """As in a model hub's cache, where each file is a link to a blob of another name."""
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gatewise.capture.assembly import Assembly, ObstacleError, unused_name
+from gatewise.errors import InputError
 from gatewise.graph import build, views
 from gatewise.graph.evaluate import with_numpy
 from gatewise.graph.node import Node, leaf, walk
@@ -72,9 +73,11 @@ class TracedCall:
         return array.time and array.time // (self.rows if is_outer else 1)
 
 
-def of_one_row(shapes: Mapping[str, Shape], batch: int) -> dict[str, Shape]:
+def of_one_row(shapes: Mapping[str, Shape], batch: int, starts: Mapping[str, Any]) -> dict[str, Shape]:
     """An example may hold all the rows of a batch."""
     has_all = batch > 1 and all(shape[:1] == (batch,) for shape in shapes.values())
+    if has_all and starts:
+        raise InputError("an example that holds a state has to be that of one stream, not of the whole batch")
     return {name: (1, *shape[1:]) if has_all else shape for name, shape in shapes.items()}
 
 

@@ -77,6 +77,11 @@ def _read_external(tensor: onnx.TensorProto, path: Path) -> None:
 def _sort_nodes(graph: onnx.GraphProto) -> set[str]:
     """ONNX Runtime takes nodes in any order, and its tools write them so. Returns the names that are read."""
     nodes = list(graph.node)
+    # protobuf gives bytes for a name that is not UTF-8.
+    if not all(
+        node.output and {type(n) for n in (node.name, *node.input, *node.output)} == {str} for node in nodes
+    ):
+        raise DecodeError("a node has no output, or a name that is not text")
     reads = [
         {*node.input}.union(*(_sort_nodes(own.g) for own in node.attribute if own.HasField("g")))
         for node in nodes

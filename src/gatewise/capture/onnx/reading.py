@@ -83,7 +83,9 @@ class _Reader:
         example, first_values = roles.named_example(list(self.declared))
         self.first_values = {name: np.array(own, np.float32) for name, own in first_values.items()}
         self.named_states = {name: self._output(place) for name, place in roles.state.items()}
-        self.example = calls.of_one_row({name: np.shape(value) for name, value in example.items()}, batch)
+        self.example = calls.of_one_row(
+            {name: np.shape(value) for name, value in example.items()}, batch, first_values
+        )
         self.constants = {name: self._constant(name, value) for name, value in roles.constants.items()}
         self.fed = [name for name in (*self.example, *self.declared) if name not in self.constants]
         self.fed = sorted(dict.fromkeys(self.fed), key=roles.state.__contains__)

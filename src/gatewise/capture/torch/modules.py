@@ -288,7 +288,7 @@ class _Reader:
         }
         if not tensors:
             raise InputError("example has to hold at least one array")
-        shapes = calls.of_one_row({name: tuple(own.shape) for name, own in tensors.items()}, batch)
+        shapes = calls.of_one_row({name: tuple(own.shape) for name, own in tensors.items()}, batch, starts)
         time = self.roles.time_axes(shapes)
 
         def of_length(samples: Mapping[str, int], steps: int) -> dict[str, _Input]:
