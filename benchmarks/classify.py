@@ -1,6 +1,6 @@
-"""The text classifier's accuracy and time with default settings, and its epoch against plain torch.
+"""The text classifier's accuracy and time with default settings, its epoch and its speed of prediction.
 
-    python benchmarks/classify.py DATA_FOLDER [--seeds 5] [--only accuracy|epoch] [--sets sst2 ...]
+    python benchmarks/classify.py DATA_FOLDER [--seeds 5] [--only accuracy|epoch|predict] [--sets sst2 ...]
 
 DATA_FOLDER holds `sst2/{train,test}.tsv` and `arabic-restaurant-reviews/{train,test}.csv`.
 """
@@ -19,16 +19,22 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import torch
+from sklearn.base import clone
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.svm import LinearSVC
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from gatewise.tasks.classify.estimator import Classifier
-from gatewise.training.objective import Loss
+from gatewise.training.objective import Loss, as_tensors
 from gatewise.training.trainer import Trainer
 
 SUFFIXES = {"sst2": "tsv", "arabic-restaurant-reviews": "csv"}
 EPOCH_ROUNDS = 5
+PREDICTED_ROWS = 100_000
 
 
 def command(*arguments):
@@ -64,11 +70,9 @@ class PlainNetwork(torch.nn.Module):
         self.load_state_dict(network.state_dict())
 
     def forward(self, batch):
-        bags, words = batch.bags, torch.from_numpy(batch.words)
-        sums = self.embedding(torch.from_numpy(batch.rows[bags.values]), torch.from_numpy(bags.starts))
-        vectors = functional.embedding(
-            words, sums / torch.from_numpy(bags.lengths).clamp(min=1).sqrt()[:, None]
-        )
+        sizes = batch.bag_sizes
+        sums = self.embedding(batch.features[batch.bags], sizes.cumsum(0) - sizes)
+        vectors = functional.embedding(batch.words, sums / sizes.clamp(min=1).sqrt()[:, None])
         steps, texts, size = vectors.shape
         if self.training:
             vectors = vectors * functional.dropout(torch.ones(steps, texts, 1), 0.6 * self.dropout)
@@ -83,7 +87,7 @@ class PlainNetwork(torch.nn.Module):
         return self.output(functional.dropout(pooled, 0.6 * self.dropout, self.training)) + weighed
 
     def loss(self, batch):
-        return Loss(functional.cross_entropy(self(batch), batch.classes, reduction="sum"), len(batch.classes))
+        return Loss(functional.cross_entropy(self(batch), batch.answers, reduction="sum"), len(batch.answers))
 
 
 def report_epoch(folder):
@@ -92,7 +96,7 @@ def report_epoch(folder):
     objective = model._objective(folder / "sst2" / "train.tsv", None, None, np.random.default_rng(0))
     plain = replace(objective, network=PlainNetwork(objective.network))
     with torch.no_grad():
-        batch = objective.training.batch(np.arange(64))
+        batch = as_tensors(objective.training.batch(np.arange(64)))
         torch.testing.assert_close(objective.network.eval()(batch), plain.network.eval()(batch))
     objective.network.train()
     plain.network.train()
@@ -122,19 +126,47 @@ def report_epoch(folder):
     print(f"sst2 epoch: plain torch {theirs:.2f} s, gatewise {ours:.2f} s, {theirs / ours:.1f}x")
 
 
+def report_prediction(folder):
+    """From a list of texts to their labels. The contenders take turns, and each one's best round counts."""
+    train = pl.read_csv(folder / "sst2" / "train.tsv", separator="\t", quote_char=None)
+    texts = np.resize(train["text"].to_numpy(), PREDICTED_ROWS).tolist()
+    words, characters = (
+        TfidfVectorizer(ngram_range=(1, 2)),
+        TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5)),
+    )
+    models = {
+        "gatewise": Classifier(epochs=1),
+        "SVM on word n-grams": make_pipeline(clone(words), LinearSVC()),
+        "SVM on word and character n-grams": make_pipeline(make_union(words, characters), LinearSVC()),
+    }
+    seconds = {name: [] for name in models}
+    for model in models.values():
+        model.fit(train["text"].to_list(), train["label"].to_list())
+    for _ in range(2):
+        for name, model in models.items():
+            started = time.perf_counter()
+            model.predict(texts)
+            seconds[name].append(time.perf_counter() - started)
+    print(
+        f"{PREDICTED_ROWS:,} texts: " + ", ".join(f"{name} {min(own):.1f} s" for name, own in seconds.items())
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--only", choices=["accuracy", "epoch"])
+    parser.add_argument("--only", choices=["accuracy", "epoch", "predict"])
     parser.add_argument("--sets", nargs="+", choices=SUFFIXES, default=list(SUFFIXES))
     arguments = parser.parse_args()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    if arguments.only != "epoch":
+    if arguments.only in (None, "accuracy"):
         for name in arguments.sets:
             report_accuracy(arguments.folder, name, arguments.seeds)
-    if arguments.only != "accuracy":
+    if arguments.only in (None, "epoch"):
         report_epoch(arguments.folder)
+    if arguments.only in (None, "predict"):
+        report_prediction(arguments.folder)
 
 
 if __name__ == "__main__":

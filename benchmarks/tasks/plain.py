@@ -49,7 +49,7 @@ def on_torch_layers(network):
         if isinstance(module, torch.nn.Embedding):
             module.sparse = False
         for name, child in module.named_children():
-            if isinstance(child, Recurrent):
+            if isinstance(child, Recurrent) and child.cell.__name__ == "lstm":
                 setattr(module, name, PlainLSTM(child).train(child.training))
     return network
 

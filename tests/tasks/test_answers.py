@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from sklearn import metrics
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
@@ -169,7 +170,18 @@ def test_a_text_classifier_goes_on_with_new_words_and_labels(repeats_old_labels)
 def test_texts_that_a_model_has_learnt_are_not_counted_again():
     for earlier, data in ((trained("text"), reviews(60)), (of_topics(), requests(80))):
         model = gatewise.Classifier(epochs=1, learning_rate=1e-12).fit(*data, start_from=earlier)
-        np.testing.assert_allclose(model.predict_proba(data[0]), earlier.predict_proba(data[0]), atol=1e-5)
+        found, expected = (own.examples(*data).batch(np.arange(20)) for own in (model, earlier))
+        np.testing.assert_array_equal(found.evidence, expected.evidence)
+
+
+def test_the_linear_model_of_several_labels_is_a_ridge_regression():
+    texts, labels = requests(80)
+    examples = of_topics().examples([*texts, ""], [*labels, []])
+    features, values = examples.lexicon.tf_idf(examples.texts)
+    dense = np.zeros((81, len(examples.lexicon.counts)))
+    np.add.at(dense, (features.rows, features.values), values)
+    expected = Ridge(0.3, fit_intercept=False).fit(dense[:80], matrix_of(labels)).predict(dense)
+    np.testing.assert_allclose(examples.batch(np.arange(81)).linear_scores, 10 * expected - 4, atol=1e-2)
 
 
 def test_a_new_label_joins_several():

@@ -39,12 +39,13 @@ def test_a_prediction_does_not_depend_on_the_other_rows(model):
     assert model.predict([]) == []
 
 
-def test_random_labels_are_not_learnt_from_their_own_counts():
+def test_random_labels_are_not_learnt_from_their_own_counts(caplog):
     rng = np.random.default_rng(0)
     texts = [" ".join(f"{number:x}" for number in rng.integers(2**30, size=5)) for _ in range(400)]
     history = Classifier(epochs=1).fit(texts, rng.integers(2, size=400)).history
     assert history.best.loss > 0.6
     assert history.best.validation["loss"] > 0.6
+    assert "no better than guessing" in caplog.text
 
 
 def test_a_handful_of_rows_is_enough():

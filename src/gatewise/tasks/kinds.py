@@ -31,7 +31,7 @@ TASKS = (
         "classifier",
         "Classifier",
         settings.ClassifierSettings,
-        "Learn a label for each text, sensor window or sound.",
+        "Learn labels for each text, sensor window, sound or row of a log.",
         "A table of texts, of sound files or of steps, a .ts file, or a folder with one for each class.",
     ),
     Task(
@@ -39,8 +39,8 @@ TASKS = (
         "regressor",
         "Regressor",
         settings.RegressorSettings,
-        "Learn numbers for each sequence, or for each of its steps.",
-        "A table of steps or of sound files, or a .ts file.",
+        "Learn numbers for each text or sequence, or for each step.",
+        "A table of steps, of texts or of sound files, or a .ts file.",
     ),
     Task(
         "tag",

@@ -261,6 +261,12 @@ class SupervisedSettings(LongTableSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifierSettings(SupervisedSettings):
+    learning_rate: Any = field(
+        default=None,
+        metadata={
+            "option": OPTIONS["learning_rate"]._replace(unset="0.003, or 0.008 for texts with several labels")
+        },
+    )
     target: Columns = field(
         default=None, metadata={"option": _column("The column of labels, or several columns of 0 and 1.")}
     )

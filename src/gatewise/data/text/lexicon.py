@@ -27,10 +27,14 @@ class Lexicon:
     counts: np.ndarray
     #: Whether a text has any number of the classes. A last column of `counts` then counts all texts.
     is_multilabel: bool = False
+    #: (features + 1, classes): a linear model of a multi-label lexicon's TF-IDF. The last row is its bias.
+    slopes: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         if len(self.counts) != len(self.hashes) + 1 or not 0 <= self.embedded <= len(self.hashes):
             raise ValueError("the lexicon's arrays differ in size")
+        if self.slopes is not None and self.slopes.shape != (len(self.counts), self.class_count):
+            raise ValueError("the lexicon's slopes and counts differ in size")
 
     @classmethod
     def for_texts(cls, texts: FeaturedTexts, class_count: int, is_multilabel: bool = False) -> "Lexicon":
@@ -61,6 +65,37 @@ class Lexicon:
         )
         return Lexicon(joined[firsts], embedded, counts, self.is_multilabel)
 
+    def slopes_of(self, earlier: "Lexicon") -> np.ndarray | None:
+        """Those of `earlier`, in the order of these features."""
+        if earlier.slopes is None:
+            return None
+        numbers = earlier._numbers(self.hashes)
+        slopes = earlier.slopes[numbers] * (numbers < len(earlier.hashes))[:, None]
+        return np.concatenate([slopes, earlier.slopes[-1:]])
+
+    def tf_idf(self, texts: FeaturedTexts) -> tuple[Ragged, np.ndarray]:
+        """Each text's features, and their values.
+
+        Its words and pairs have length 1, and so have its n-grams.
+        """
+        uses = self.counts[texts.features, -1]
+        rarity = np.where(uses > 0, 1 + np.log((1 + self._most_uses) / (1 + uses)), 0).astype(np.float32)
+        pieces = texts.pieces.take(texts.tokens.values)
+        members = np.insert(pieces.values, pieces.starts, texts.pairs)
+        by_token, values = Ragged(members, pieces.lengths + 1), rarity[members]
+        groups = 2 * texts.tokens.rows[by_token.rows] + (by_token.steps >= 2)
+        values /= np.sqrt(np.bincount(groups, np.square(values)) + 1e-9)[groups]
+        return Ragged(texts.features[members], Ragged(by_token.lengths, texts.tokens.lengths).sums()), values
+
+    def linear_scores(self, texts: FeaturedTexts) -> np.ndarray | None:
+        """(texts, classes), if there are `slopes`."""
+        if self.slopes is None:
+            return None
+        features, values = self.tf_idf(texts)
+        terms = self.slopes.take(features.values, axis=0)
+        terms *= values[:, None]
+        return Ragged(terms, features.lengths).sums() + self.slopes[-1]
+
     def has_counted(self, texts: FeaturedTexts, classes: np.ndarray) -> np.ndarray:
         """For each text, whether all its pairs of words have a count in its class, as they do if it has."""
         features, own = texts.features[texts.pairs], classes[texts.tokens.rows]
@@ -78,7 +113,8 @@ class Lexicon:
         """`classes` has a number for each text, or in a multi-label lexicon a row of 0 and 1."""
         self.counts[texts.features] += self._tally(texts, classes, weights)
         self.counts[-1] = 0
-        self.__dict__.pop("_totals", None)
+        for name in ("_totals", "_most_uses"):
+            self.__dict__.pop(name, None)
 
     def evidence(
         self, texts: FeaturedTexts, own_classes: np.ndarray | None = None, weights: np.ndarray | None = None
@@ -130,6 +166,11 @@ class Lexicon:
     def _sorted_hashes(self) -> tuple[np.ndarray, np.ndarray]:
         order = np.argsort(self.hashes)
         return order, self.hashes[order]
+
+    @cached_property
+    def _most_uses(self) -> float:
+        """It stands for the number of texts."""
+        return float(self.counts[:, -1].max())
 
     @cached_property
     def _totals(self) -> np.ndarray:

@@ -13,8 +13,7 @@ from gatewise.data.signal.signals import holds_signals
 from gatewise.data.table import columns
 from gatewise.data.table.labels import MAX_CLASSES, Label
 from gatewise.data.table.numbers import numeric_columns
-from gatewise.data.table.table import Table, listing
-from gatewise.data.text.words import normalised
+from gatewise.data.table.table import MAX_CELLS, Table, listing
 from gatewise.errors import InputError
 from gatewise.runtime.model import Model, UnsupportedError
 from gatewise.tasks.classify import decoding, scores
@@ -28,7 +27,7 @@ from gatewise.tasks.classify.labels import (
 from gatewise.tasks.classify.splitting import split_log, split_sequences
 from gatewise.tasks.declared_sizes import check_within
 from gatewise.tasks.guessing import Comparison, commonest_answer
-from gatewise.tasks.settings import ClassifierSettings
+from gatewise.tasks.settings import ClassifierSettings, Settings
 from gatewise.tasks.signal.features import SignalExamples
 from gatewise.tasks.signal.steps import StepExamples
 from gatewise.tasks.supervised.estimator import AnyExamples, Supervised
@@ -148,6 +147,8 @@ class Classifier(Supervised[ClassifierSettings]):
                 self.schema["multilabel"] = labels.form
             self.schema["per_step"] = is_for_steps and not _has_label_of_each_id(rows, truth)
         self.schema["classes"] = classes
+        rate = 0.008 if self._reads_text and self._is_multilabel else Settings.learning_rate
+        self.settings = self.settings.filled(learning_rate=rate)
         if labels.counts is None and not self._per_step:
             _check_single_rows(labels, truth, rows)
         truth = self._in_order(rows, truth, is_for_steps)
@@ -227,6 +228,7 @@ class Classifier(Supervised[ClassifierSettings]):
 
     def _check_schema(self) -> None:
         check_within("number of labels", len(self.classes), 2, MAX_CLASSES)
+        check_within("span", self.schema.get("span", 1), 1, MAX_CELLS)
 
     def _build(self) -> "Network":
         from gatewise.tasks.classify.network import built_network
@@ -293,7 +295,7 @@ def _absent(truth: np.ndarray, count: int) -> list[int]:
 def _check_single_rows(labels: RowLabels, classes: np.ndarray, rows: Rows) -> None:
     own = labels.labels
     if isinstance(rows.inputs, list):
-        has_words = normalised(rows.inputs).str.contains(r"\S").to_numpy()
+        has_words = [bool(text.strip()) for text in rows.inputs]
         # A row of totals or units would otherwise pass for a class.
         if len(wordless := np.flatnonzero(np.bincount(classes, has_words)[classes] == 0)):
             label = listing([own[wordless[0]]])

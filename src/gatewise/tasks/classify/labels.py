@@ -103,7 +103,8 @@ def _given_table(given: Any, rows: Rows, schema: Schema) -> tuple[Table, bool]:
     given = given.numpy(force=True) if hasattr(given, "detach") else given
     if np.iterable(given) and not hasattr(given, "__len__"):
         given = list(given)
-    is_for_steps = signals is not None and schema.get("per_step", True) and _are_for_steps(given, signals)
+    may_be_for_steps = schema.get("per_step") or "classes" not in schema
+    is_for_steps = signals is not None and may_be_for_steps and _are_for_steps(given, signals)
     if is_for_steps:
         given = given.to_numpy() if hasattr(given, "columns") else given
         given = np.concatenate(given) if all(hasattr(part, "shape") for part in given) else [*chain(*given)]

@@ -60,14 +60,16 @@ class _Steps(nn.Module):
     def __init__(self, channels: int, classes: int, settings: ClassifierSettings, span: int | None) -> None:
         super().__init__()
         self.noise, size = settings.dropout or 0.0, settings.hidden_size or 0
-        self.scaling, self.entry = Scaling(channels), nn.Linear(channels, size)
+        self.scaling, self.entry = Scaling(channels), nn.Linear(2 * channels, size)
         self.recurrent = recurrent(settings, size, bidirectional=not settings.unidirectional)
         size = self.recurrent.output_size
         self.pool = Recurrent(running_pool, size, size, span=span) if span else None
         self.output = nn.Linear(3 * size if span else size, classes)
 
     def read(self, frames: Tensor, lengths: Tensor | None = None, state: Any = None) -> tuple[Tensor, Any]:
-        x = functional.gelu(self.entry(self.scaling(frames).clamp(-MAX_SCALED, MAX_SCALED)))
+        x = self.scaling(frames).clamp(-MAX_SCALED, MAX_SCALED)
+        # One label's readings may be a hundred times another's, so small ones are also read magnified.
+        x = functional.gelu(self.entry(torch.cat([x, 16 * x / (1 + 8 * x.abs())], dim=-1)))
         states, state = self.recurrent(x, state, lengths=lengths)
         if self.pool is not None:
             states = self.pool(states, lengths=lengths)[0]
@@ -96,6 +98,8 @@ class StepClassifier(StepNetwork):
         frames, answers = series.frames[places], taken(series.answers, places)
         self.steps.scaling.measure(frames)
         x = self.filled(torch.as_tensor(frames)).numpy(force=True).astype(np.float64)
+        # The median is nearer a sensor's level at rest, around which its readings are magnified.
+        self.steps.scaling.mean.copy_(torch.as_tensor(np.median(x, axis=0)))
         known = is_answered(answers).any(axis=1)
         x, groups = x[known], np.unique(answers[known], axis=0, return_inverse=True)[1].ravel()
         means = np.stack([np.bincount(groups, channel) for channel in x.T], 1) / np.bincount(groups)[:, None]

@@ -10,7 +10,7 @@ from torch.nn import functional
 from gatewise.runtime.model import Model
 from gatewise.tasks.layers import locked_dropout, recurrent
 from gatewise.tasks.settings import RegressorSettings
-from gatewise.tasks.signal.features import SignalBatch, taken
+from gatewise.tasks.signal.features import SignalBatch, mean_and_deviation, taken
 from gatewise.tasks.signal.network import Scaling
 from gatewise.tasks.signal.step_network import StepNetwork, check_streamed_offsets, streamed
 from gatewise.tasks.signal.steps import StepExamples
@@ -18,6 +18,8 @@ from gatewise.tasks.supervised.heads import Numbers
 from gatewise.training.objective import Loss
 
 _LONG_WINDOW = 100
+# The share of the answers' deviation that a poor line leaves.
+_POOR_LINE = 1 / 3
 
 
 class _Steps(nn.Module):
@@ -31,8 +33,8 @@ class _Steps(nn.Module):
         self.scaling, self.residuals = Scaling(channels), Numbers(outputs)
         self.register_buffer("slopes", torch.zeros(outputs, channels))
         # Memories of all lengths up to a long window let it average a slow trend out of noisy readings.
-        is_long = (settings.window or 0) >= _LONG_WINDOW
-        self.recurrent = recurrent(settings, channels, chrono=settings.window if is_long else None)
+        self.is_long = (settings.window or 0) >= _LONG_WINDOW
+        self.recurrent = recurrent(settings, channels, chrono=settings.window if self.is_long else None)
         self.output = nn.Linear(self.recurrent.output_size, outputs)
         self.correction = nn.Linear(channels, outputs, bias=False)
         for weight in (self.output.weight, self.output.bias, self.correction.weight):
@@ -77,6 +79,10 @@ class StepRegressor(StepNetwork):
                 # The penalty matters only where there are hardly more rows than channels.
                 gram = weighted.T @ centred + x.shape[1] * np.eye(x.shape[1]) / 10
                 slope[:] = np.linalg.solve(gram, weighted.T @ answer[known])
+        if self.steps.is_long:
+            # A poor line passes on the noise of each reading, which slow units cannot take out again.
+            left, spread = (mean_and_deviation(own)[1] for own in (answers - x @ slopes.T, answers))
+            slopes[left > _POOR_LINE * spread] = 0
         self.steps.slopes.copy_(torch.as_tensor(slopes))
         self.answers.measure(answers - x @ slopes.T)
 

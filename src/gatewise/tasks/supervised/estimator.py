@@ -4,7 +4,7 @@ outputs."""
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress, islice
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -36,6 +36,7 @@ SettingsT = TypeVar("SettingsT", bound=SupervisedSettings)
 AnyExamples = TextExamples | SignalExamples | StepExamples
 # Blocks of texts are worked on side by side, so many at a time.
 _BLOCKS_AT_ONCE = 8
+_SCORED_ROWS = 1024
 
 
 class _WeightedTargets(NamedTuple):
@@ -104,7 +105,10 @@ class Supervised(Estimator[SettingsT, Schema]):
         settings = self.settings
         asked = [settings.target] if isinstance(settings.target, str) else settings.target or []
         expected = [name for name in (settings.text, *asked, settings.id, settings.weight) if name]
-        has_texts = has_given and not (settings.id or settings.features or settings.time)
+        # Given labels, a `.txt` file may have a text on each line. Given numbers, it holds readings.
+        has_texts = (
+            has_given and self._role == "label" and not (settings.id or settings.features or settings.time)
+        )
         data = opened(data, expected or ["text"] * has_texts, self._reading(settings), has_texts)
         if settings.weight is not None:
             if weights is not None:
@@ -156,7 +160,16 @@ class Supervised(Estimator[SettingsT, Schema]):
             network.pretrained.table.copy_(torch.as_tensor(table))
         self._measure_texts(answers)
         validation, plan = replace(held, counted=None), Plan(anneal=is_multilabel, weight_decay=0.0)
-        return TextObjective(network, training, validation, self._batch_size, plan=plan, uncounted=held)
+        afterwards = partial(self._add_slopes, examples) if is_multilabel else None
+        return TextObjective(
+            network, training, validation, self._batch_size, plan=plan, uncounted=held, afterwards=afterwards
+        )
+
+    def _add_slopes(self, examples: TextExamples) -> None:
+        from gatewise.tasks.text.ridge import fitted_slopes
+
+        earlier = self._lexicon.slopes_of(self._earlier._lexicon) if self._earlier else None
+        self._lexicon.slopes = self._arrays["data.slopes"] = fitted_slopes(examples, earlier)
 
     def _inherit(self, earlier: Self) -> None:
         from gatewise.training.weights import inherit
@@ -182,7 +195,9 @@ class Supervised(Estimator[SettingsT, Schema]):
     def _lexicon(self) -> Lexicon:
         hashes, counts = self._arrays["data.hashes"], self._arrays["data.counts"]
         is_multilabel = "multilabel" in self.schema or "quartiles" in self.schema
-        lexicon = Lexicon(hashes, self.schema["embedded"], counts, is_multilabel)
+        lexicon = Lexicon(
+            hashes, self.schema["embedded"], counts, is_multilabel, self._arrays.get("data.slopes")
+        )
         if lexicon.class_count != self._evidence_size:
             raise ValueError("its labels and its counts differ in number")
         return lexicon
@@ -218,14 +233,15 @@ class Supervised(Estimator[SettingsT, Schema]):
         run, size = self._runner, self._output_size
         if isinstance(examples, StepExamples):
             return step_outputs(run, examples, size, self._two_way_window)
-        outputs = np.empty((len(examples.lengths), size), np.float32)
+        outputs, most = np.empty((len(examples.lengths), size), np.float32), _SCORED_ROWS
+        if isinstance(examples, TextExamples) and examples.counted is not None:
+            # A batch that is left out of its own evidence must be a small part of the data.
+            most = self._batch_size
 
         def fill(rows: np.ndarray) -> None:
             outputs[rows] = run("forward", examples.batch(rows))
 
-        # A batch that is left out of its own evidence must be a small part of the data.
-        is_counted = isinstance(examples, TextExamples) and examples.counted is not None
-        run.map(fill, scoring_rows(examples, self._batch_size) if is_counted else scoring_rows(examples))
+        run.map(fill, scoring_rows(examples, most))
         return outputs
 
     def _scored(self, examples: AnyExamples) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -29,6 +29,7 @@ class TextBatch(NamedTuple):
     vector_rows: Any = None  # (T, B), rows of the pretrained table
     answers: Any = None  # (B,) classes, or (B, outputs)
     weights: Any = None  # (B, 1) or (B, outputs)
+    linear_scores: Any = None  # (B, K), for several labels a row
 
     @classmethod
     def example(cls, steps: int, rows: int, classes: int, embedded: int) -> "TextBatch":
@@ -37,7 +38,9 @@ class TextBatch(NamedTuple):
         words = np.arange(steps * rows).reshape(steps, rows) % len(sizes)
         evidence = np.random.default_rng(0).random((steps, rows, EVIDENCE_SOURCES, classes), np.float32)
         bags, lengths = np.arange(sizes.sum()) % rows, steps - np.arange(rows) % steps
-        return cls(features, bags, sizes, words, evidence, lengths, 0 * words)
+        return cls(
+            features, bags, sizes, words, evidence, lengths, 0 * words, linear_scores=evidence[0, :, 0]
+        )
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ class TextExamples:
         """
         if self.counted is None or len(self.texts) < _FEWEST_CROSS_VALIDATED:
             return replace(self, counted=None)
-        return replace(self, lexicon=replace(self.lexicon, embedded=0))
+        return replace(self, lexicon=replace(self.lexicon, embedded=0, slopes=None))
 
     def batch(self, rows: np.ndarray, share: slice = EVERY_ROW) -> TextBatch:
         """All of `rows` are left out of the evidence, whichever `share` of them this process takes."""
@@ -103,6 +106,7 @@ class TextExamples:
             None if own.vector_rows is None else own.vector_rows.padded(),
             own.answers,
             own.weights,
+            self.lexicon.linear_scores(texts),
         )
 
 

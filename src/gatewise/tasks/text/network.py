@@ -130,6 +130,14 @@ class MultilabelTextNetwork(TextNetwork):
         self.output.bias.data.copy_(torch.as_tensor(np.log(shares) - 1))
 
     def forward(self, batch: TextBatch) -> Tensor:
+        """Once trained, it takes the mean with a linear model, which makes other mistakes."""
+        own = self._own_scores(batch)
+        return own if batch.linear_scores is None else (own + batch.linear_scores) / 2
+
+    def loss(self, batch: TextBatch) -> Loss:
+        return self.answers.loss(self._own_scores(batch), batch.answers, batch.weights)
+
+    def _own_scores(self, batch: TextBatch) -> Tensor:
         states = locked_dropout(self._states(batch, 0.3 * batch.evidence), 0.6 * self.dropout, self.training)
         scores = self.at_word(states) + (self.trust(states)[..., None] * batch.evidence).sum(2)
         lengths = batch.lengths.clamp(min=1)

@@ -1,6 +1,7 @@
 """How a network for texts is trained."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ _FEWEST_MULTILABEL_HELD_OUT = 500
 class TextObjective(Objective):
     #: Held-out texts, with the classes and weights to count them by.
     uncounted: TextExamples | None = None
+    #: What is fitted once the network is trained.
+    afterwards: Callable[[], None] | None = None
 
     def loss(self, batch: np.ndarray, share: slice) -> Loss | None:
         return self.network.loss(as_tensors(self.training.batch(batch, share))) if len(batch[share]) else None
@@ -27,7 +30,12 @@ class TextObjective(Objective):
     def finish(self) -> None:
         """Validation is over, so the held-out texts can add to the evidence."""
         if self.uncounted is not None:
+            # Their last scores must not see that.
+            lexicon = self.uncounted.lexicon
+            self.validation = replace(self.validation, lexicon=replace(lexicon, counts=lexicon.counts.copy()))
             count(self.uncounted)
+        if self.afterwards is not None:
+            self.afterwards()
 
 
 def count(examples: TextExamples) -> None:
@@ -70,7 +78,7 @@ def suited_settings(
         dropout=round((0.6 if is_multilabel else 0.5) * min(1.0, 50 / uses_per_word), 2),
         batch_size=batch_size,
         # With too few texts to validate on, more epochs would only memorise them.
-        epochs=epochs_for(1200, len(texts), batch_size, 8, 20)
+        epochs=epochs_for(1200, len(texts), batch_size, 8, 16)
         if is_multilabel
         else 30
         if is_validated
