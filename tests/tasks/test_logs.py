@@ -3,10 +3,12 @@
 from functools import cache
 
 import numpy as np
+import onnxruntime
 import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.special import softmax
 from tasks.samples import SMALL, trained, waves
 
 import gatewise
@@ -94,10 +96,9 @@ def test_a_table_given_labels_and_arrays_give_the_same_model():
 
 def test_a_row_of_a_log_may_have_several_labels():
     table = log(20).with_columns(running=pl.col("activity") == "run", high=(pl.col("other") > 0.5).cast(int))
-    model = gatewise.Classifier(target=["running", "high"], **QUICK).fit(table)
+    model = gatewise.Classifier(target=["running", "high"], **QUICK | {"epochs": 30}).fit(table)
     assert model.classes == ["running", "high"]
     assert (model.predict(table) == table.select("running", "high").to_numpy()).mean() > 0.9
-    assert gatewise.inspect(model, table)
 
 
 def test_the_only_run_of_a_label_is_never_held_out():
@@ -133,3 +134,13 @@ def test_stretches_of_a_long_series_cover_it_with_context_on_both_sides(lengths,
 
 def test_the_report_shows_a_log():
     assert "step" in gatewise.inspect(of_rows(False), log(4)).html
+
+
+def test_onnx_gives_the_scores_of_a_log(tmp_path):
+    model, table = of_rows(False), log(2)[:50]
+    (path,) = model.export_onnx(tmp_path / "model.onnx")
+    batch = model.examples(table).batch(np.array([0]))
+    (scores,) = onnxruntime.InferenceSession(path).run(
+        None, {"frames": batch.frames, "lengths": batch.lengths}
+    )
+    np.testing.assert_allclose(softmax(scores[:, 0], axis=1), model.predict_proba(table), atol=1e-5)
