@@ -14,6 +14,7 @@ from gatewise.backends.cpu.target import KernelConfig, round_up
 _WORK_PER_THREAD = 200_000
 # Multiply-adds that a member must have between two barriers.
 _WORK_PER_BARRIER = 30_000
+_MANY_USES = 32
 _pack_header = Struct(f"{8 * Header.TOGETHER}x{Header.SCRATCH - Header.TOGETHER}Q").pack
 
 
@@ -101,7 +102,8 @@ def _better_together(
         return False
     if groups * directions < threads:
         return True
-    if groups == 1:
+    # A convolution uses each weight on many pixels of one row.
+    if groups == 1 or costs.recurrent_work >= _MANY_USES * costs.recurrent_matrices:
         return False
     # Alone, each thread packs all the weights, and reads them at every step for its own few rows.
     # Narrower vectors ask for them more slowly, and so mind the next cache less.
