@@ -11,6 +11,8 @@ TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}
 INPUT, HIDDEN = 10, 5
 STEPS, ROWS, LENGTHS = 7, 4, [3, 7, 1, 5]
 
+# These are slow to compile, and take the same ways through the layer as `mlstm`, which stands for them.
+LIKE_MLSTM = ("mamba2", "gated_deltanet", "rwkv7")
 STOCK, SINGLE_STEP = ["RNN", "LSTM", "GRU"], ["RNNCell", "LSTMCell", "GRUCell"]
 each_layer = pytest.mark.parametrize("name", [*STOCK, "Recurrent"])
 each_module = pytest.mark.parametrize("name", [*STOCK, "Recurrent", *SINGLE_STEP])

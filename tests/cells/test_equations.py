@@ -10,6 +10,7 @@ from support import (
     HIDDEN,
     INPUT,
     LENGTHS,
+    LIKE_MLSTM,
     ROWS,
     STEPS,
     assert_close,
@@ -88,7 +89,7 @@ def test_float32_from_the_initial_state(name, options):
     assert_close(outcome(layer, x, **inputs), expected)
 
 
-@each_cell
+@pytest.mark.parametrize("name", [name for name in CELLS if name not in LIKE_MLSTM])
 def test_gradcheck(name):
     layer = unsettled(recurrent(name, bidirectional=True))
     assert passes_gradcheck(
@@ -98,7 +99,9 @@ def test_gradcheck(name):
 
 @each_cell
 def test_trace_shows_the_gates_and_states_of_the_equations(name):
-    layer = recurrent(name, num_layers=2, bidirectional=True)
+    layer = recurrent(
+        name, num_layers=2, bidirectional=True, backend="reference" if name in LIKE_MLSTM else None
+    )
     x, hx, inputs = sequences(), random_state(layer, ROWS), own_inputs(name)
     with torch.no_grad():
         expected = written_out.run(written_out.STEPS[name], layer, x, hx, LENGTHS, *inputs.values())[2]

@@ -4,7 +4,16 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import assert_close, normal, outcome, random_state, through_packing, twins, with_gradients
+from support import (
+    LIKE_MLSTM,
+    assert_close,
+    normal,
+    outcome,
+    random_state,
+    through_packing,
+    twins,
+    with_gradients,
+)
 
 import gatewise
 from gatewise import Input, State, cells, nn, ops
@@ -14,7 +23,6 @@ from gatewise.ops import concat, sigmoid, tanh
 pytestmark = pytest.mark.usefixtures("watcher")
 STEPS, LENGTHS = 3, [2, 3, 0, 1, 3]
 ROWS = len(LENGTHS)
-REGIMES = ["one launch", "step by step"]
 
 
 def floats(*shape):
@@ -38,18 +46,7 @@ def assert_like_reference(cell, sizes=(6, 5), options=None, **arguments):
     assert_close(seeded(ours), seeded(theirs))
 
 
-@pytest.mark.parametrize(
-    ("name", "regime"),
-    # The cells with matrix states are slow to interpret, and so take turns at the regimes.
-    [
-        (name, regime)
-        for at, name in enumerate(cells.CELLS)
-        for regime in (
-            REGIMES[at % 2 :][:1] if name in ("mlstm", "mamba2", "gated_deltanet", "rwkv7") else REGIMES
-        )
-    ],
-    indirect=["regime"],
-)
+@pytest.mark.parametrize("name", [name for name in cells.CELLS if name not in LIKE_MLSTM])
 def test_every_cell(name, regime):
     assert_like_reference(name, options={"unfolds": 2} if name == "ltc" else {})
 

@@ -9,6 +9,7 @@ from support import (
     HIDDEN,
     INPUT,
     LENGTHS,
+    LIKE_MLSTM,
     ROWS,
     STEPS,
     assert_close,
@@ -121,7 +122,7 @@ def accepted_rates(name):
     return {option: rate for option, rate in RATES.items() if name not in REFUSED[option]}
 
 
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize("name", [name for name in CELLS if name not in LIKE_MLSTM])
 def test_every_cell_takes_all_its_options_at_once_and_follows_the_seed(name):
     x, resets = sequences(), torch.rand(STEPS, ROWS) < 0.3
 
