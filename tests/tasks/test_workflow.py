@@ -22,6 +22,9 @@ def test_a_run_that_starts_from_a_model_starts_with_its_weights(name):
     before = copy.deepcopy(earlier.network.state_dict())
     found = dict(model.fit(*data, start_from=earlier).network.named_parameters())
     for key, weight in earlier.network.named_parameters():
+        if key.startswith("reservoir.readout"):
+            # It is fitted in closed form, whatever the learning rate.
+            continue
         torch.testing.assert_close(found[key][tuple(map(slice, weight.shape))], weight)
     torch.testing.assert_close(earlier.network.state_dict(), before, rtol=0, atol=0)
 
