@@ -76,12 +76,10 @@ def test_a_cgroup_quota_limits_the_cores(files, group, mounts, limits, quota, co
 
 
 @on_linux
-@pytest.mark.parametrize(("niceness", "idle"), [(0, 4 * 6.2), (5, 4 * 4.2)])
-def test_idle_time_counts_only_the_allowed_processors(files, monkeypatch, niceness, idle):
-    monkeypatch.setattr(linux.os, "getpriority", lambda *_: niceness)
+def test_idle_time_counts_only_the_allowed_processors(files):
     lines = [f"cpu{number} 100 200 70 400 15 4 6 5 0 0\n" for number in ["", *range(8)]]
     files({"proc/stat": "".join(lines)})
-    assert linux.idle_time() == pytest.approx((idle, 4 * 8, 4))
+    assert linux.idle_time() == pytest.approx((4 * 4.2, 4 * 8, 4))
     files({"proc/stat": "".join(lines[:5])})
     assert linux.idle_time().total == 0
 

@@ -100,13 +100,12 @@ def usable_cores() -> int:
 
 def idle_time() -> IdleTime:
     allowed, idle, total, cpus = allowed_cpus(), 0, 0, 0
-    # Processes of low priority give way to ours, unless ours is one of them.
-    outranks_nice = os.getpriority(os.PRIO_PROCESS, 0) <= 0
+    # Time of low priority is not idle: a thread that waits at a barrier yields whole time slices to it.
     for number, counts in re.findall(r"^cpu(\d+)((?: \d+){8})", _read("/proc/stat"), re.MULTILINE):
         if int(number) in allowed:
-            ticks = _, nice, _, asleep, waiting, _, _, stolen = list(map(int, counts.split()))
+            ticks = _, _, _, asleep, waiting, _, _, stolen = list(map(int, counts.split()))
             idle, total, cpus = (
-                idle + asleep + waiting + stolen + nice * outranks_nice,
+                idle + asleep + waiting + stolen,
                 total + sum(ticks),
                 cpus + 1,
             )
