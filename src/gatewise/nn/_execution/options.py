@@ -6,22 +6,18 @@ from functools import cached_property, lru_cache
 from numbers import Real
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gatewise.backends.batch import Batch
-from gatewise.capture.torch.tracer import is_tracing
 from gatewise.graph.cell import Traced
 from gatewise.graph.node import Node, walk
 from gatewise.graph.ops import Op
 from gatewise.graph.passes import options as rewrites
 from gatewise.graph.step import Step
-from gatewise.nn._execution.dispatch import are_plain, fits_cpu_kernels
+from gatewise.nn._execution.flags import random_flags
 
 RATES = ("recurrent_dropout", "input_dropout", "weight_dropout", "zoneout")
-# Few enough to stay in the cache.
-_FLAGS_AT_ONCE = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -101,26 +97,8 @@ class Options:
         if purpose == "zoneout_share":
             return like.new_full((batch.rows, 1), self.zoneout)
         if purpose == "zoneout":
-            return _flags((*batch.shape, node.size), self.zoneout, like)
+            return random_flags((*batch.shape, node.size), self.zoneout, like)
         return torch.nn.functional.dropout(like.new_ones(batch.rows, node.size), getattr(self, purpose))
-
-
-def _flags(shape: tuple[int, ...], rate: float, like: Tensor) -> Tensor:
-    """Ones with the chance `rate`, and else zeros.
-
-    On the CPU, torch's generator would take a third as long as the layer. It seeds one of NumPy's instead.
-    """
-    if is_tracing() or not (fits_cpu_kernels(like) and are_plain([like])):
-        return (torch.rand(shape, device=like.device) < rate).to(like.dtype)
-    flags = like.new_empty(shape)
-    generator = np.random.Generator(np.random.SFC64(int(torch.randint(1 << 62, (), device="cpu"))))
-    # Rounded at random, so that 16 bits give each flag the exact chance.
-    bound = int(rate * (1 << 16) + generator.random())
-    values = flags.numpy().reshape(-1)
-    for start in range(0, len(values), _FLAGS_AT_ONCE):
-        part = values[start : start + _FLAGS_AT_ONCE]
-        part[:] = generator.bit_generator.random_raw(-(-len(part) // 4)).view(np.uint16)[: len(part)] < bound
-    return flags
 
 
 def check_backend(backend: str | None) -> None:
