@@ -191,3 +191,8 @@ def test_bmes_tags_are_spans_and_plain_letters_are_not():
 def test_arrays_of_measurements_are_not_turned_into_words(tokens, tags, message):
     with pytest.raises(InputError, match=message):
         gatewise.Tagger().fit(tokens, tags)
+
+
+def test_probabilities_are_not_held_down_by_label_smoothing():
+    table = trained("tagger").results(*sentences(40, seed=5)).table()
+    assert table.columns[table.require("probability")].median() > 0.96

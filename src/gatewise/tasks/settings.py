@@ -284,7 +284,7 @@ class RegressorSettings(SupervisedSettings):
 class TaggerSettings(Settings):
     hidden_size: int = 128
     layers: int = 2
-    dropout: float = 0.35
+    dropout: float = 0.4
     learning_rate: float = 0.005
     target: str | None = field(
         default=None,

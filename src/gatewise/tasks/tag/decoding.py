@@ -29,6 +29,9 @@ def best_tags(network: Runner, examples: TagExamples, schema: TagSchema) -> tupl
             chances[places] = 1 / np.exp(scores - np.take_along_axis(scores, chosen[:, None], 1)).sum(1)
 
     network.map(decode, scoring_rows(examples))
+    # Training aimed at smoothed probabilities, which never come near 1.
+    smoothing = schema.get("smoothing", 0)
+    chances = ((chances - smoothing / len(schema["tags"])) / (1 - smoothing)).clip(0, 1)
     return np.array(schema["tags"], object)[best].tolist(), chances
 
 

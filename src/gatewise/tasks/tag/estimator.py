@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("gatewise")
 
+_SMOOTHING = 0.1
+
 
 class Tagger(Estimator[TaggerSettings, TagSchema]):
     """Gives each word of a sentence a tag. `options` are those of `gatewise train tag`.
@@ -72,7 +74,9 @@ class Tagger(Estimator[TaggerSettings, TagSchema]):
         held = hold_out(map(tuple, token_lists), None, rng, most=max(50, len(token_lists) // 20)) & (
             valid is None
         )
-        counts = feature_counts(Counter(compress(sentences.tokens, np.repeat(~held, sentences.lengths))))
+        long_affixes = earlier is None or earlier.get("long_affixes", False)
+        uses = Counter(compress(sentences.tokens, np.repeat(~held, sentences.lengths)))
+        counts = feature_counts(uses, long_affixes)
         counts = dict.fromkeys(earlier["features"] if earlier else [], 0) | counts
         letters = learn_vocabulary(list(dict.fromkeys(sentences.tokens)), "char")
         vectors, table = learn_vectors(
@@ -85,6 +89,9 @@ class Tagger(Estimator[TaggerSettings, TagSchema]):
             "features": list(counts),
             "letters": extended_vocabulary(earlier["letters"] if earlier else None, letters),
             "vectors": vectors,
+            "long_affixes": long_affixes,
+            "shortcuts": earlier is None or earlier.get("shortcuts", False),
+            "smoothing": _SMOOTHING,
         }
         batch_size = settings.batch_size or int(np.clip(len(token_lists) // 50, 2, 32))
         self.settings = settings.filled(
@@ -102,6 +109,8 @@ class Tagger(Estimator[TaggerSettings, TagSchema]):
 
     def _check_schema(self) -> None:
         check_within("number of tags", len(self.tags), 2, MAX_CLASSES)
+        if not 0 <= self.schema.get("smoothing", 0) < 1:
+            raise ValueError("its label smoothing is not from 0 to 1")
 
     def _build(self) -> "TagNetwork":
         from gatewise.tasks.tag.network import TagNetwork

@@ -4,7 +4,9 @@ import logging
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypedDict
+from functools import lru_cache
+from itertools import repeat
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -23,6 +25,8 @@ _MOST_FEATURES = 300_000
 
 
 class TagSchema(TypedDict):
+    """Models of format 1 lack the last three."""
+
     tags: list[str]
     #: BIO or the like, if the tags mark spans.
     scheme: str | None
@@ -30,6 +34,12 @@ class TagSchema(TypedDict):
     features: list[str]
     letters: dict[str, Any]
     vectors: VectorSchema | None
+    #: Whether a word's features include its longer beginnings and endings.
+    long_affixes: NotRequired[bool]
+    #: Whether the words and the lower layers also reach the output directly.
+    shortcuts: NotRequired[bool]
+    #: The share of each tag's probability that training spread over all tags.
+    smoothing: NotRequired[float]
 
 
 class TagBatch(NamedTuple):
@@ -82,6 +92,7 @@ class TagEncoder:
         self._features = {feature: row for row, feature in enumerate(schema["features"], 1)}
         self._tags = {tag: number for number, tag in enumerate(schema["tags"])}
         self._letters = Vocabulary(schema["letters"])
+        self._long_affixes = schema.get("long_affixes", False)
         self._vector_rows = VectorRows(schema["vectors"]) if schema["vectors"] else None
 
     def __call__(self, sentences: Sentences) -> TagExamples:
@@ -91,7 +102,7 @@ class TagEncoder:
         )
         half, keys = _MOST_LETTERS // 2, normalised(list(spellings)).to_list()
         shortened = [word if len(word) <= _MOST_LETTERS else word[:half] + word[-half:] for word in spellings]
-        features = map(_features, spellings, keys)
+        features = map(_features, spellings, keys, repeat(self._long_affixes))
         rows = np.array([[*(self._features.get(each, 0) for each in own), 0] for own in features])
         if self._vector_rows is not None:
             rows[:, -1] = self._vector_rows(keys)
@@ -107,22 +118,30 @@ class TagEncoder:
         return TagExamples(Ragged(words, sentences.lengths), tags, letters, rows)
 
 
-def _features(spelling: str, key: str) -> list[str]:
+def _features(spelling: str, key: str, long_affixes: bool) -> list[str]:
     """The normalised word, its shape of capitals and digits, and its first and last letters."""
     kinds = "".join(
         "A" if each.isupper() else "a" if each.isalpha() else "0" if each.isdigit() else each
         for each in spelling[:_MOST_LETTERS]
     )
-    ends = [f"<{key[:size]}" for size in (1, 3)] + [f">{key[-size:]}" for size in (1, 2, 3, 4)]
-    return [f"={key}", "~" + re.sub(r"(.)\1+", r"\1\1", kinds), *ends]
+    ends = ["<" + key[:1], "<" + key[:3], ">" + key[-1:], ">" + key[-2:], ">" + key[-3:], ">" + key[-4:]]
+    if long_affixes:
+        # A long beginning is mostly the stem, which a new word shares with its known relatives.
+        ends += ["<" + key[:4], "<" + key[:6], ">" + key[-5:], f"^{spelling[:1].isupper():d}{key[-2:]}"]
+    return [f"={key}", _shape(kinds), *ends]
 
 
-def feature_counts(uses: Counter[str]) -> dict[str, int]:
+@lru_cache(maxsize=4096)
+def _shape(kinds: str) -> str:
+    return "~" + re.sub(r"(.)\1+", r"\1\1", kinds)
+
+
+def feature_counts(uses: Counter[str], long_affixes: bool) -> dict[str, int]:
     """Words by their uses. Other features must be shared by several words, or each would stand for one."""
     words: Counter[str] = Counter()
     others: Counter[str] = Counter()
     for (spelling, count), key in zip(uses.items(), normalised(list(uses)), strict=True):
-        word, *rest = _features(spelling, key)
+        word, *rest = _features(spelling, key, long_affixes)
         words[word] += count
         others.update(rest)
     shared = Counter({feature: count for feature, count in others.items() if count >= 3})
