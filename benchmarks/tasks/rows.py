@@ -144,7 +144,7 @@ def rows_in(folder, scratch):
         "etth1-load": load,
         "digits": digits,
         "ud-english-partut": lambda: Row(
-            "tag", *files("ud-english-partut", "en_partut-ud-{}.conllu"), 120, at_least("accuracy", 0.95)
+            "tag", *files("ud-english-partut", "en_partut-ud-{}.conllu"), 120, at_least("accuracy", 0.9615)
         ),
         "wnut17": wnut17,
         "fsdd-transcripts": lambda: Row("transcribe", *sounds, 180, at_most("wer", 0.08)),
