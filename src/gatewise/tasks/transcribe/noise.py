@@ -35,6 +35,13 @@ def random_noise(rng: np.random.Generator, frames: int, rate: int) -> np.ndarray
     return noise / noise.sum(axis=1).mean()
 
 
+def random_patches(rng: np.random.Generator, frames: int) -> np.ndarray:
+    """(frames, MELS) gains that come and go in small patches, as in bubbling or rustling."""
+    steps, bands = np.arange(frames) // rng.integers(3, 20), np.arange(MELS) // rng.integers(1, 5)
+    patches = rng.normal(size=(steps[-1] + 1, bands[-1] + 1))[steps][:, bands]
+    return from_decibels(rng.uniform(0, 3.5) * patches + rng.uniform(0, 3) * rng.normal(size=MELS))
+
+
 def random_burst(rng: np.random.Generator, frames: int, rate: int) -> np.ndarray:
     """(frames, MELS) with a peak power of about 1: a click, knock or gust somewhere in silence."""
     offsets = np.arange(frames) - rng.integers(frames)

@@ -21,7 +21,13 @@ from gatewise.tasks.transcribe.features import (
     loud_spans,
     with_tail,
 )
-from gatewise.tasks.transcribe.noise import from_decibels, random_burst, random_noise, random_tone
+from gatewise.tasks.transcribe.noise import (
+    from_decibels,
+    random_burst,
+    random_noise,
+    random_patches,
+    random_tone,
+)
 
 _SCENE_FRAMES = 3 * FRAMES_A_SECOND
 _MOST_IN_A_SCENE = 3
@@ -156,10 +162,25 @@ class SceneMaker:
 
     def _noise(self, count: int, rng: np.random.Generator) -> np.ndarray:
         if not len(self._background) or rng.random() < 0.5:
-            return random_noise(rng, count, self.rate)
+            noise = random_noise(rng, count, self.rate)
+            # A model that is left running also meets the sounds of a busy room.
+            return (
+                self._busier(noise, rng) if self.is_causal and rng.random() < 0.6 * self.strength else noise
+            )
         places = rng.integers(len(self._background)) + np.arange(count)
         noise = _power(self._background.take(places, axis=0, mode="wrap"))
         return noise / (noise.sum(axis=1).max() + POWER_FLOOR)
+
+    def _busier(self, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """With patches, and with far voices that barely rise above it: several sounds at once, backwards."""
+        noise = noise * random_patches(rng, len(noise))
+        values = self.sounds.frames.values
+        places = rng.integers(len(values), size=(rng.integers(1, 5), 1)) - np.arange(len(noise))
+        voices = _echoing(_power(values.take(places, axis=0, mode="wrap")).sum(axis=0), rng)
+        voices *= random_tone(rng, 5)
+        peak = from_decibels(rng.uniform(-8, 5))
+        voices *= peak / (voices.sum(axis=1).max() + POWER_FLOOR)
+        return (noise / noise.sum(axis=1).mean() + voices) / (1 + peak)
 
     @cached_property
     def _transcripts(self) -> list[np.ndarray]:
