@@ -106,7 +106,7 @@ def test_a_change_to_the_network_reaches_its_predictions_and_its_file(tmp_path):
     model, words = gatewise.load(tmp_path / "model"), [["we", "met", "Abcd"]]
     assert model.predict(words) == [["O", "O", "B-PER"]]
     network = model.network
-    network.output = torch.nn.Sequential(network.output, torch.nn.Softmax(2))
+    network.output = torch.nn.Sequential(network.output, torch.nn.Identity())
     assert model.predict(words) == [["O", "O", "B-PER"]]
     network.output[0].bias.data[model.tags.index("B-LOC")] += 100
     assert model.predict(words) == [["B-LOC"] * 3]
