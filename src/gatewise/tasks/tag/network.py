@@ -56,8 +56,9 @@ class TagNetwork(Network):
         tags = batch.tags.where(within(batch.lengths, len(batch.tags)), UNSEEN_TAG)
         scores, states = self._scores_and_first_states(batch)
         total = _cross_entropy(scores, tags, self.smoothing * self.training)
-        if self.training and self.direct is not None:
-            # Each direction also foretells the tag that it reads next, so that it learns what a context expects.
+        if self.direct is not None:
+            # Each direction also foretells the tag that it reads next, so that it learns what a context
+            # expects.
             forwards, backwards = states.chunk(2, dim=2)
             previous = tags[:-1].where(tags[1:] != UNSEEN_TAG, UNSEEN_TAG)
             total = total + _NEIGHBOURS_WEIGHT * (
@@ -119,5 +120,9 @@ class TagNetwork(Network):
 
 def _cross_entropy(scores: Tensor, tags: Tensor, smoothing: float = 0.0) -> Tensor:
     return functional.cross_entropy(
-        scores.flatten(0, 1), tags.flatten(), reduction="sum", ignore_index=UNSEEN_TAG, label_smoothing=smoothing
+        scores.flatten(0, 1),
+        tags.flatten(),
+        reduction="sum",
+        ignore_index=UNSEEN_TAG,
+        label_smoothing=smoothing,
     )
