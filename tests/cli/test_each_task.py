@@ -96,7 +96,7 @@ def test_predictions_do_not_depend_on_the_blocks(name, monkeypatch):
     for size in (
         "data.text.texts._BLOCK_BYTES",
         "data.text.sentences._BLOCK_TOKENS",
-        "tasks.regress.estimator.BLOCK_ROWS",
+        "tasks.supervised.rows.BLOCK_ROWS",
     ):
         monkeypatch.setattr(f"gatewise.{size}", 64)
     monkeypatch.setattr("gatewise.tasks.forecast.decoding._WINDOWS_IN_A_BATCH", 1)
