@@ -204,7 +204,7 @@ class Forecaster(Estimator[ForecasterSettings, ForecastSchema]):
         final = replace(
             objective, training=whole, validation=None, batches_an_epoch=steps, recency=2.0, is_final=True
         )
-        settings = replace(self.settings, epochs=1, learning_rate=self.settings.learning_rate / 2)
+        settings = replace(self.settings, epochs=1, learning_rate=max(self.settings.learning_rate / 2, 1e-12))
         if not (history := Trainer(final, settings).run(started)).is_finished:
             self.history.stop = history.stop
 
