@@ -70,6 +70,14 @@ def test_smoothing_continues_two_seasons_and_a_trend_and_finds_none_in_noise():
     assert {further_season([own], season) for own in noise.cumsum(1)[:10] for season in (1, 7)} == {1}
 
 
+def test_a_lone_spike_moves_neither_forecast_nor_interval_and_a_long_gap_is_no_error():
+    values = np.tile(np.random.default_rng(0).normal(10, 1, 100), (3, 1))
+    values[1, 70], values[2] = 1e4, np.nan
+    mean, variance, _ = smoothed(values, [], 3)
+    np.testing.assert_allclose([mean[1], variance[1]], [mean[0], variance[0]], rtol=0.05)
+    assert np.isnan(mean[2]).all()
+
+
 def estimate_of(*numbers, steps=1):
     return Estimate(*(np.full((steps, 1), float(own)) for own in numbers))
 

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from cli.running import status_of
 from scipy import stats
 from tasks.samples import SMALL, shops, trained, untrained
 
@@ -252,6 +253,23 @@ def test_the_backtest_has_a_row_for_each_series_origin_and_step_and_flags_an_out
         assert (
             results.scores[f"step_{step}_mae"] == results.by_step()["mae"][step - 1] == pytest.approx(error)
         )
+
+
+def test_the_command_writes_the_backtest_and_prints_a_row_for_each_step(tmp_path, capsys):
+    model, data, output = (tmp_path / name for name in ("model", "shops.csv", "backtest.csv"))
+    trained("forecaster").save(model)
+    shops().write_csv(data)
+    assert status_of("evaluate", model, data, "--by-step", "--mase-season", "1", "-o", output) == 0
+    scores = trained("forecaster").evaluate(data, by_step=True, mase_season=1)
+    assert capsys.readouterr().out.splitlines()[-1].split()[:6:5] == ["step", f"{scores['step_7_mase']:.4f}"]
+    assert pl.read_csv(output)["steps_ahead"].to_list() == [1, 2, 3, 4, 5, 6, 7] * 3
+
+
+@pytest.mark.parametrize("is_shuffled", [True, False])
+def test_training_says_when_a_series_has_no_order_to_learn(is_shuffled, caplog):
+    values = shops(400).filter(unique_id="large")["y"]
+    quick(season=7, epochs=1).fit(values.shuffle(0) if is_shuffled else values)
+    assert ("no better than guessing" in caplog.text) == is_shuffled
 
 
 def test_mase_can_be_scaled_as_m4_scales_daily_data():

@@ -207,6 +207,9 @@ class Forecaster(Estimator[ForecasterSettings, ForecastSchema]):
         settings = replace(self.settings, epochs=1, learning_rate=max(self.settings.learning_rate / 2, 1e-12))
         if not (history := Trainer(final, settings).run(started)).is_finished:
             self.history.stop = history.stop
+        if blend := self.schema.get("blend"):
+            # The network's own intervals now allow for some of the errors that called for the widening.
+            blend["widening"] = [factor ** (1 - blend["network"] / 2) for factor in blend["widening"]]
 
     def _against_guessing(self, examples: Any) -> Comparison | None:
         """The network has learnt the held-out steps since, so this is the comparison from before."""
@@ -276,7 +279,7 @@ def _with_advice(batches: Iterator[tuple[Table, list[float]]], schema: ForecastS
         yield table
     if schema["never_negative"] and 0 <= totals[0] < _SKEWED * totals[1]:
         log.warning(
-            "demand is sparse, so plan with the column `mean`, which totals %s; "
-            "`prediction` is each step's median, and totals only %s",
+            "these forecasts are skewed, as for sparse demand, so plan with the column `mean`, which totals "
+            "%s; `prediction` is each step's median, and totals only %s",
             *(f"{total:,.0f}" if totals[1] >= 100 else f"{total:.3g}" for total in totals[::-1]),
         )

@@ -221,7 +221,7 @@ def _scale(
     scale = np.maximum(_or(seasonal_change, change), 0.01 * change)
     # A flat or very short history says little of how far the series may move.
     unknown = np.where(np.abs(level) > 0, np.abs(level) / np.maximum(count, 3) ** 2, 1e-2 * usual)
-    return np.where(scale > 1e-14 * np.abs(level), scale, unknown)
+    return np.maximum(np.where(scale > 1e-14 * np.abs(level), scale, unknown), 1e-30)
 
 
 def _repeated(past: _Past, season: int, span: int, steps: np.ndarray, decoded: slice) -> list[np.ndarray]:

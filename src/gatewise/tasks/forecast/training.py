@@ -24,7 +24,7 @@ from gatewise.training.objective import Loss, Objective, as_tensors
 log = logging.getLogger("gatewise")
 
 VALIDATION_WINDOWS = 800
-_FEWEST_SPARED_STEPS, _ENOUGH_SPARED_STEPS = 6, 200
+_FEWEST_SPARED_STEPS, _FEWEST_TO_COMPARE, _ENOUGH_SPARED_STEPS = 6, 40, 200
 _USUAL_EPOCHS, _MOST_STEPS, _FEWEST_STEPS_WITH_COVARIATES = 20, 3000, 600
 # Each batch trains on this many of the horizon's steps, so that a long horizon costs no more.
 _STEPS_AHEAD_IN_A_BATCH = 6
@@ -168,7 +168,8 @@ def _against_the_mean(
         np.abs((truth - each) / scale)[~np.isnan(truth)] ** power for each in (centre, np.array(means))
     )
     # A few steps cannot prove a gain beyond chance, and a constant leaves none to make.
-    if not guessed.any() or (steps < _ENOUGH_SPARED_STEPS and own.mean() < 0.9 * guessed.mean()):
+    is_ahead = steps < _ENOUGH_SPARED_STEPS and own.mean() < 0.9 * guessed.mean()
+    if steps < _FEWEST_TO_COMPARE or is_ahead or not guessed.any():
         return None
     return Comparison(f"scaled {'squared ' * is_amount}error", own, "the mean of each history", guessed)
 

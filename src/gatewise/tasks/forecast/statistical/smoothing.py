@@ -11,6 +11,8 @@ from gatewise.tasks.forecast.statistical.seasonality import moving_average, seas
 # No filter is the true model, so their likelihoods would be too sure.
 _TEMPERATURE = 0.6
 _VOLATILITY_STEPS, _RECENT_STEPS, _FEWEST_CHANGES = 13, 24, 3
+# A spike is this many times the change that four steps in five stay under.
+_SPIKE = 10
 _IS_SIMPLE = (FILTERS.transient == 0) & (FILTERS.drift == 0)
 _IS_SLOW = _IS_SIMPLE & (FILTERS.noise >= 0.75)
 # Between these shares of zeros, demand turns intermittent. A closed day a week stays under them.
@@ -33,18 +35,19 @@ def smoothed(history: np.ndarray, seasons: Sequence[int], horizon: int, is_amoun
 
     If the values are amounts, many zeros show intermittent demand.
     """
-    zeros = _mean(np.where(np.isnan(history), np.nan, history == 0))
-    intermittence = is_amount * np.interp(zeros, _MANY_ZEROS, (0, 1))
-    count = (~np.isnan(history)).sum(1, keepdims=True)
     factors, terms, leverage = np.ones((3, len(history), 1)) * np.array([1, 0, 0])[:, None, None]
     # What a short history or a gap leaves undefined is NaN.
     with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
+        zeros = _mean(np.where(np.isnan(history), np.nan, history == 0))
+        intermittence = is_amount * np.interp(zeros, _MANY_ZEROS, (0, 1))
+        count = (~np.isnan(history)).sum(1, keepdims=True)
         for season in seasons:
             if history.shape[1] > season:
                 strength = 1 - intermittence * (count < _INTERMITTENT_SEASONS * season)
                 own = seasonally_adjusted(history, season, horizon, strength)
                 history, factors, terms = own.adjusted, factors * own.factors, terms + factors * own.terms
                 leverage = np.minimum(leverage + own.leverage, 0.7)
+        history = history if is_amount else _without_spikes(history)
         mean, variance, noise = _without_seasons(history, horizon, intermittence)
         # The indices hid some of the past errors, and are themselves uncertain.
         uncertain = leverage * variance[:, :1]
@@ -54,6 +57,15 @@ def smoothed(history: np.ndarray, seasons: Sequence[int], horizon: int, is_amoun
 
 def _mean(values: np.ndarray) -> np.ndarray:
     return np.nansum(values, axis=1, keepdims=True) / (~np.isnan(values)).sum(1, keepdims=True)
+
+
+def _without_spikes(history: np.ndarray) -> np.ndarray:
+    """A lone value far from both its neighbours, such as a typing error, would widen every later interval."""
+    changes = np.diff(history, prepend=np.nan, append=np.nan)
+    sizes = np.sort(np.abs(changes), axis=1)
+    usual = np.take_along_axis(sizes, (0.8 * np.isfinite(sizes).sum(1, keepdims=True)).astype(int), axis=1)
+    jumps = np.where(np.abs(changes) > _SPIKE * np.where(usual > 0, usual, np.inf), np.sign(changes), 0)
+    return np.where(jumps[:, 1:] * jumps[:, :-1] < 0, np.nan, history)
 
 
 def _without_seasons(
