@@ -86,7 +86,11 @@ def generated(count, steps, days, horizon, drift, weekly, arguments, seed):
     values += weekly * np.sin(2 * np.pi * times / 7)
     dates = np.datetime64("2000-01-03") + days * times
     table = pl.DataFrame(
-        {"unique_id": (100 + np.arange(count)).repeat(len(times)), "ds": np.tile(dates, count), "y": values.ravel()}
+        {
+            "unique_id": (100 + np.arange(count)).repeat(len(times)),
+            "ds": np.tile(dates, count),
+            "y": values.ravel(),
+        }
     )
     is_past = np.tile(times < steps, count)
     model = gatewise.Forecaster(horizon=horizon, seed=seed).fit(table.filter(is_past))

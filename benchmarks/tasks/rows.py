@@ -89,7 +89,9 @@ def rows_in(folder, scratch):
 
     def m4():
         def is_met(scores):
-            return scores["wql"] <= 0.03 and scores["smape"] <= 10.5 and 0.73 <= scores["coverage_80"] <= 0.87
+            return (
+                scores["wql"] <= 0.029 and scores["smape"] <= 10.5 and 0.73 <= scores["coverage_80"] <= 0.87
+            )
 
         train, test = files("m4-hourly", "Hourly-{}.csv")
         return Row("forecast", train, test, 300, is_met, {"horizon": 48}, {"history": train})
