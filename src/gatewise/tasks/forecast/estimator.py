@@ -191,9 +191,13 @@ class Forecaster(Estimator[ForecasterSettings, ForecastSchema]):
             return held_out(series, None, horizon, -(-VALIDATION_WINDOWS // len(series.ids)), warn=False)
 
     def _after_training(self, objective: Any, started: float) -> None:
+        self._learn_held_out_steps(objective, started)
+        if self.history.stop != "interrupted":
+            self._comparison = objective.comparison
+
+    def _learn_held_out_steps(self, objective: Any, started: float) -> None:
         from gatewise.training.trainer import Trainer
 
-        self._comparison = objective.comparison
         learnt, best = objective.training.windows, self.history.best
         if best is None or not self.history.is_finished or (learnt.ends == learnt.series.ends).all():
             return
