@@ -147,6 +147,7 @@ def test_numbers_are_learnt_from_text(tmp_path):
     predicted = gatewise.load(tmp_path / "model").predict(test["review"].to_list())
     assert model.score(test) == pytest.approx(metrics.r2_score(test["stars"], predicted))
     assert model.score(test) > 0.85
+    assert model.predict(["delicious wonderful " * 9, "terrible disgusting " * 9]).tolist() == [5, 1]
     assert model.results(test).table().names == ["review", "stars", "actual", "prediction", "error"]
     assert gatewise.inspect(model, test)
     assert model.fit(test["review"], np.ones((40, 2)), epochs=1).predict(["soup"]).shape == (1, 2)

@@ -145,7 +145,7 @@ class Regressor(Supervised[RegressorSettings]):
         return (answers[..., None] > np.array(self.schema["quartiles"])).reshape(len(answers), -1)
 
     def _measure_texts(self, answers: np.ndarray) -> None:
-        self.network.answers.measure(answers)
+        self.network.measure(answers)
 
     def _sequence_objective(self, examples: SignalExamples, rng: np.random.Generator | None) -> "Objective":
         from gatewise.tasks.signal.objective import sequence_settings, suited_stride

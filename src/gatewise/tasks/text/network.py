@@ -12,7 +12,7 @@ from gatewise.data.text.lexicon import EVIDENCE_SOURCES, Lexicon
 from gatewise.data.text.vectors import VectorSchema
 from gatewise.tasks.layers import dropout_mask, locked_dropout, maximum_over_time, recurrent, within
 from gatewise.tasks.settings import Settings
-from gatewise.tasks.supervised.heads import Head
+from gatewise.tasks.supervised.heads import Head, Numbers
 from gatewise.tasks.text.bags import sum_bags
 from gatewise.tasks.text.features import TextBatch
 from gatewise.tasks.word_vectors import WordVectors
@@ -148,6 +148,34 @@ class MultilabelTextNetwork(TextNetwork):
 class TextRegressor(TextNetwork):
     """The evidence is for lying above each quartile of each target."""
 
+    answers: Numbers
+    lowest: Tensor
+    highest: Tensor
+
+    def __init__(
+        self, lexicon: Lexicon, answers: Numbers, settings: Settings, vectors: VectorSchema | None
+    ) -> None:
+        super().__init__(lexicon, answers, settings, vectors)
+        for name in ("lowest", "highest"):
+            self.register_buffer(name, torch.zeros(answers.size))
+
+    def measure(self, answers: np.ndarray) -> None:
+        self.answers.measure(answers)
+        self.lowest.copy_(torch.as_tensor(np.fmin.reduce(answers)))
+        self.highest.copy_(torch.as_tensor(np.fmax.reduce(answers)))
+
+    def widened(self, earlier: TextNetwork) -> Mapping[str, Tensor]:
+        weights = super().widened(earlier)
+        lowest, highest = (weights[name].to(self.lowest.device) for name in ("lowest", "highest"))
+        return {**weights, "lowest": self.lowest.fmin(lowest), "highest": self.highest.fmax(highest)}
+
     def forward(self, batch: TextBatch) -> Tensor:
+        """A text that training has counted has far more evidence than a new one, and would overshoot."""
+        return self._unbounded(batch).clamp(self.lowest, self.highest)
+
+    def loss(self, batch: TextBatch) -> Loss:
+        return self.answers.loss(self._unbounded(batch), batch.answers, batch.weights)
+
+    def _unbounded(self, batch: TextBatch) -> Tensor:
         pooled, evidence = self._summary(batch)
         return self.answers(pooled + 0.2 * evidence.unflatten(1, (self.answers.size, -1)).mean(2))
