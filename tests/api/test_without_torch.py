@@ -29,7 +29,9 @@ def link_with_requirements(name, folder, extra=""):
 
 @pytest.fixture
 def packages(tmp_path):
-    venv.create(tmp_path / "venv", symlinks=os.name != "nt")
+    if os.name == "nt":
+        pytest.skip("links need a privilege on Windows")
+    venv.create(tmp_path / "venv", symlinks=True)
     folder = next((tmp_path / "venv").rglob("site-packages"))
     link_with_requirements("gatewise", folder)
     return folder
