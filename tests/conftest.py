@@ -30,5 +30,5 @@ def seeded():
 @pytest.fixture
 def tiled(monkeypatch):
     """Any state that can be tiled is, however short its columns and its sequences."""
-    monkeypatch.setattr("gatewise.nn._execution.matrix_states._LEAST_HEIGHT", 1)
-    monkeypatch.setattr("gatewise.nn._execution.matrix_states._FEWEST_STEPS", 1)
+    monkeypatch.setattr("gatewise.nn._execution.launch.matrix_states._LEAST_HEIGHT", 1)
+    monkeypatch.setattr("gatewise.nn._execution.launch.matrix_states._FEWEST_STEPS", 1)

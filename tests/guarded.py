@@ -14,10 +14,10 @@ import torch
 from gatewise.backends.cpu.runtime import pool, threads
 from gatewise.backends.cpu.sequence import partition
 from gatewise.backends.cpu.sequence.kernel import Program
-from gatewise.nn._execution import cpu as kernels
-from gatewise.nn._execution.autograd import ReferenceLaunch
-from gatewise.nn._execution.cpu import CpuLaunch
-from gatewise.nn._execution.job import Job
+from gatewise.nn._execution.launch import cpu as kernels
+from gatewise.nn._execution.launch.autograd import ReferenceLaunch
+from gatewise.nn._execution.launch.cpu import CpuLaunch
+from gatewise.nn._execution.launch.job import Job
 
 
 def _forbid(address, size):

@@ -115,7 +115,7 @@ def test_refusals_give_the_reason(monkeypatch):
 
 
 def test_a_missing_triton_names_the_extra(monkeypatch):
-    for name in ("gatewise.nn._execution.gpu", kernel.__name__):
+    for name in ("gatewise.nn._execution.launch.gpu", kernel.__name__):
         monkeypatch.delitem(sys.modules, name, raising=False)
     monkeypatch.setitem(sys.modules, "triton", None)
     layer, x = layer_and_input()

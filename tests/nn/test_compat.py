@@ -8,7 +8,8 @@ import torch
 from support import LENGTHS, assert_close, outcome, sequences, through_packing, twins, with_gradients
 
 from gatewise import compat
-from gatewise.nn._execution import cpu, guard_cache
+from gatewise.nn._execution import guard_cache
+from gatewise.nn._execution.launch import cpu
 
 
 def test_this_torch_has_them_all():

@@ -15,8 +15,8 @@ from gatewise import nn, ops
 from gatewise.backends.cpu.tiled import kernel
 from gatewise.graph.cell import State
 from gatewise.graph.node import walk
-from gatewise.nn._execution import matrix_states
-from gatewise.nn._execution.tiled import TiledLaunch
+from gatewise.nn._execution.launch import matrix_states
+from gatewise.nn._execution.launch.tiled import TiledLaunch
 
 T, HEADS, KEYS, VALUES = 19, 3, 72, 64
 

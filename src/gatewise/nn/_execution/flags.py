@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gatewise.capture.torch.tracer import is_tracing
 from gatewise.compat import is_placeholder
-from gatewise.nn._execution.dispatch import are_plain, fits_cpu_kernels
+from gatewise.nn._execution.launch.dispatch import are_plain, fits_cpu_kernels
 
 # Few enough to stay in the cache.
 _AT_ONCE = 1 << 15

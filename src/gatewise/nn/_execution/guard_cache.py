@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gatewise.capture.torch.tracer import is_tracing
 from gatewise.compat import is_transformed, tensor_guards
-from gatewise.nn._execution.dispatch import are_plain, fits_cpu_kernels
+from gatewise.nn._execution.launch.dispatch import are_plain, fits_cpu_kernels
 from gatewise.nn._execution.precision import autocast_type
 from gatewise.nn._execution.prepared import PreparedCall
 

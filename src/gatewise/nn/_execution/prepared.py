@@ -8,8 +8,8 @@ from torch import Tensor
 
 from gatewise.backends.batch import Batch
 from gatewise.graph.step import Step
-from gatewise.nn._execution.dispatch import cpu_launch, launch_for
-from gatewise.nn._execution.job import Job, Launch
+from gatewise.nn._execution.launch.dispatch import cpu_launch, launch_for
+from gatewise.nn._execution.launch.job import Job, Launch
 from gatewise.nn._torch.operators import OperatorLaunch
 
 # (a layer, a direction's index among all layers', that layer's input) -> its step's inputs and parameters

@@ -20,8 +20,8 @@ from gatewise.graph.passes.dynamic_length import with_length
 from gatewise.graph.passes.options import with_padding, with_resets
 from gatewise.graph.step import Step
 from gatewise.graph.symbol import CellError, Kind
-from gatewise.nn._execution.dispatch import launch_for
-from gatewise.nn._execution.job import Job
+from gatewise.nn._execution.launch.dispatch import launch_for
+from gatewise.nn._execution.launch.job import Job
 from gatewise.nn._execution.options import check_backend
 from gatewise.nn._execution.precision import asks_for_bfloat16
 from gatewise.nn._execution.sequences import Sequences, SymbolicBatch

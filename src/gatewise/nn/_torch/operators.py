@@ -19,8 +19,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from gatewise.compat import is_forward_mode, is_placeholder
 from gatewise.graph.ops import Op
 from gatewise.graph.step import Step
-from gatewise.nn._execution.dispatch import launch_for
-from gatewise.nn._execution.job import Job
+from gatewise.nn._execution.launch.dispatch import launch_for
+from gatewise.nn._execution.launch.job import Job
 from gatewise.nn._execution.sequences import padded_batch
 from gatewise.runtime import stored_graph
 

@@ -12,10 +12,10 @@ from gatewise.compat import has_storage, is_transformed
 from gatewise.extras import naming_extras
 from gatewise.graph.passes.dynamic_length import with_length
 from gatewise.graph.passes.lowering import lower
-from gatewise.nn._execution.autograd import ReferenceLaunch
-from gatewise.nn._execution.cpu import CpuLaunch
-from gatewise.nn._execution.job import Job, Launch
-from gatewise.nn._execution.matrix_states import matrix_launch
+from gatewise.nn._execution.launch.autograd import ReferenceLaunch
+from gatewise.nn._execution.launch.cpu import CpuLaunch
+from gatewise.nn._execution.launch.job import Job, Launch
+from gatewise.nn._execution.launch.matrix_states import matrix_launch
 
 
 def are_plain(tensors: Sequence[Tensor | None]) -> bool:
@@ -60,7 +60,7 @@ def launch_for(job: Job, tensors: Sequence[Any], backend: str | None = None) -> 
     x = tensors[len(job.step.states)]
     if backend == "triton":
         with naming_extras():
-            from gatewise.nn._execution.gpu import TritonLaunch
+            from gatewise.nn._execution.launch.gpu import TritonLaunch
 
         fixed = job._replace(step=with_length(job.step, job.length), length=0)
         launch = _lowered(fixed, lambda own: TritonLaunch(own, x))

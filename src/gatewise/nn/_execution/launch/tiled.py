@@ -16,9 +16,9 @@ from gatewise.backends.cpu.tiled.kernel import Partition, kernel
 from gatewise.graph.node import Node
 from gatewise.graph.ops import DIFFERENTIABLE_INPUTS, PER_SEQUENCE, Op
 from gatewise.graph.passes.tiling import Source, Split, Tiling
-from gatewise.nn._execution.autograd import KernelLaunch
-from gatewise.nn._execution.cpu import check_readable
-from gatewise.nn._execution.job import Job
+from gatewise.nn._execution.launch.autograd import KernelLaunch
+from gatewise.nn._execution.launch.cpu import check_readable
+from gatewise.nn._execution.launch.job import Job
 
 # The memory that a kernel is given, which has to outlive the call, and its words.
 Argument = tuple[Tensor, list[int]]

@@ -10,7 +10,7 @@ from torch import Tensor
 from gatewise.backends import reference
 from gatewise.compat import has_storage, is_transformed, plain_apply, untraced
 from gatewise.graph.passes.dynamic_length import with_length
-from gatewise.nn._execution.job import Job
+from gatewise.nn._execution.launch.job import Job
 
 
 class ReferenceLaunch(NamedTuple):

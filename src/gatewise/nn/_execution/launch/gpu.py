@@ -11,8 +11,8 @@ from gatewise.backends.triton.batch_tables import batch_tables
 from gatewise.backends.triton.kernel import is_interpreted
 from gatewise.backends.triton.run import TritonRun
 from gatewise.graph.node import Node
-from gatewise.nn._execution.autograd import KernelLaunch
-from gatewise.nn._execution.job import Job
+from gatewise.nn._execution.launch.autograd import KernelLaunch
+from gatewise.nn._execution.launch.job import Job
 
 
 class TritonLaunch(KernelLaunch):

@@ -12,8 +12,8 @@ from gatewise.backends.cpu.sequence.arguments import Pass
 from gatewise.backends.cpu.sequence.kernel import program
 from gatewise.compat import allocator
 from gatewise.graph.strides import at_length
-from gatewise.nn._execution.autograd import KernelLaunch
-from gatewise.nn._execution.job import Job
+from gatewise.nn._execution.launch.autograd import KernelLaunch
+from gatewise.nn._execution.launch.job import Job
 
 _address, _allocator = Tensor.data_ptr, lru_cache(maxsize=4096)(allocator)
 # The allocator keeps smaller blocks by itself.

@@ -13,8 +13,8 @@ from gatewise.backends.reference import evaluate
 from gatewise.graph.node import Node, walk
 from gatewise.graph.passes.matrix_states import Part, Parts, find_parts
 from gatewise.graph.passes.tiling import tile
-from gatewise.nn._execution.job import Job, Launch
-from gatewise.nn._execution.tiled import TiledLaunch
+from gatewise.nn._execution.launch.job import Job, Launch
+from gatewise.nn._execution.launch.tiled import TiledLaunch
 
 # Over fewer steps, a tile does not repay being copied in and out.
 _FEWEST_STEPS = 8

@@ -1,0 +1,1 @@
+"""A job, and the back ends that can run it."""
