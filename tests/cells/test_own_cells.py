@@ -258,12 +258,12 @@ def branches(p, x, h):
 
 
 def helper(value):
-    return torch.lgamma(value)  # here
+    return torch.digamma(value)  # here
 
 
 MISTAKES = [
     (branches, "Python's `if`"),
-    (lambda p, x, h: helper(h), "lgamma: gatewise has no such operation"),
+    (lambda p, x, h: helper(h), "digamma: gatewise has no such operation"),
     (lambda p, x, h: max(h, 0), "use where or maximum"),  # here
     (lambda p, x, h: h.swish(), "cannot use 'swish'; gatewise.ops has .*sigmoid"),  # here
     (lambda p, x, h: np.cbrt(h), "cannot use 'cbrt'"),  # here

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gatewise.capture.torch.custom_gradients import apply_traced, with_gradient
 from gatewise.capture.torch.tracer import Tracer, tensors_in
-from gatewise.compat import intercepting_functions, plain_operators, pytree
+from gatewise.compat import DispatchMode, intercepting_functions, plain_operators, pytree
 from gatewise.graph import views
 from gatewise.graph.node import Node, leaf
 from gatewise.graph.ops import Op
@@ -20,6 +20,17 @@ from gatewise.graph.symbol import CellError, Kind, Symbol, as_symbol, context
 _TYPES = {Kind.BOOL: torch.bool, Kind.INTEGER: torch.int64}
 _ESCAPES = {"numpy", "tolist", "backward", "register_hook"}
 _serials = count()
+
+
+class _NoDraws(DispatchMode):
+    """Sees what a cell computes on real tensors, which happens once and not at every step."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise CellError(
+                "a random tensor would be drawn only once; draw it like a value, as torch.randn_like(h) does"
+            )
+        return func(*args, **kwargs or {})
 
 
 class _CellTracer(Tracer):
@@ -61,19 +72,16 @@ class TorchForCells:
     @contextmanager
     def tracing(self) -> Iterator[dict[str, Any]]:
         before, self._current.tracer = self._current.tracer, _CellTracer()
-        with plain_operators():
-            seed = torch.get_rng_state()
         try:
-            with torch.inference_mode(False), torch.enable_grad(), intercepting_functions(self._custom):
+            with (
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                intercepting_functions(self._custom),
+                _NoDraws(),
+            ):
                 yield self._current.tracer.draws
         finally:
             self._current.tracer = before
-        with plain_operators():
-            if not torch.equal(seed, torch.get_rng_state()) and threading.active_count() == 1:
-                raise CellError(
-                    "a random tensor would be drawn only once; draw it like a value, as torch.randn_like(h) "
-                    "does"
-                )
 
     def keeps_gradients(self) -> bool:
         return torch.is_grad_enabled()
