@@ -29,7 +29,7 @@ def tensors(value):
     return [own for _, own in found if isinstance(own, torch.Tensor)]
 
 
-def results_and_gradients(run, leaves):
+def results_and_gradients(run, leaves, retain=True):
     torch.manual_seed(1)
     results = run()
     weights, loss = torch.Generator().manual_seed(2), 0
@@ -39,7 +39,7 @@ def results_and_gradients(run, leaves):
     leaves = [own for own in leaves if own.requires_grad]
     return (
         results,
-        torch.autograd.grad(loss, leaves, materialize_grads=True, retain_graph=True),
+        torch.autograd.grad(loss, leaves, materialize_grads=True, retain_graph=retain),
         torch.rand(1),
     )
 

@@ -130,7 +130,7 @@ def test_pruned_weights_are_brought_up_to_date():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda m, x: m.rnn(x)[0].lgamma(), "lgamma in Network: gatewise has no such operation"),
+        (lambda m, x: m.rnn(x)[0].erfinv(), "erfinv in Network: gatewise has no such operation"),
         (lambda m, x: m.pool(m.rnn(x)[0].permute(1, 2, 0)), "MaxPool1d pool"),
         (lambda m, x: m.rnn(x)[0].mean(0), "depends on the length"),
         (lambda m, x: m.rnn(x)[0].softmax(1), "softmax in Network: it mixes"),
@@ -162,8 +162,8 @@ def test_a_hook_is_not_ignored():
 
 
 def test_a_refusal_lists_every_obstacle():
-    module = Network(lambda m, x: m.rnn(x.lgamma())[0].digamma() + torch.rand_like(x), rnn=nn.GRU(4, 4))
-    with pytest.raises(ValueError, match=r"(?s)lgamma.*digamma.*at random"):
+    module = Network(lambda m, x: m.rnn(x.erfinv())[0].digamma() + torch.rand_like(x), rnn=nn.GRU(4, 4))
+    with pytest.raises(ValueError, match=r"(?s)erfinv.*digamma.*at random"):
         Stream(module)
 
 

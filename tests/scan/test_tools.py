@@ -32,7 +32,7 @@ def test_compile_has_one_graph():
     ours, theirs = Network(), Network(loop)
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
     for x in (inputs(), inputs(9, 2)):
-        found = results_and_gradients(lambda x=x: compiled(x), ours.parameters())
+        found = results_and_gradients(lambda x=x: compiled(x), ours.parameters(), retain=False)
         torch.testing.assert_close(found, results_and_gradients(lambda x=x: theirs(x), theirs.parameters()))
 
 

@@ -57,9 +57,9 @@ def test_every_declared_size_is_checked_first(name, tmp_path):
     [
         ("classifier", ("schema", "vectors"), {"words": ["a"], "size": 10**9}),
         ("tagger", ("schema", "tags"), list(map(str, range(2000)))),
-        ("forecaster", ("schema", "seasons"), list(range(2, 100_000))),
+        ("forecaster", ("schema", "lags"), list(range(2, 100_000))),
     ],
-    ids=["vectors", "tags", "seasons"],
+    ids=["vectors", "tags", "lags"],
 )
 def test_sizes_that_lists_declare(name, path, value, tmp_path):
     with NothingLarge(), pytest.raises(ModelFileError, match="is inconsistent"):
