@@ -19,7 +19,7 @@ from gatewise.errors import InputError
 log = logging.getLogger("gatewise")
 
 # The features of a text take some hundred times its size.
-_BLOCK_BYTES, _MOST_BLOCK_ROWS = 1 << 19, 1 << 14
+_BLOCK_BYTES, _MOST_BLOCK_ROWS = 1 << 20, 1 << 15
 
 
 @dataclass(frozen=True)
