@@ -32,3 +32,11 @@ def tiled(monkeypatch):
     """Any state that can be tiled is, however short its columns and its sequences."""
     monkeypatch.setattr("gatewise.nn._execution.launch.matrix_states._LEAST_HEIGHT", 1)
     monkeypatch.setattr("gatewise.nn._execution.launch.matrix_states._FEWEST_STEPS", 1)
+
+
+@pytest.fixture
+def set_threads():
+    """Sets torch's thread count until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

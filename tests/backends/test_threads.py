@@ -22,11 +22,8 @@ from gatewise.backends.cpu.system.counters import IdleTime
 
 
 @pytest.fixture
-def four_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(4)
-    yield
-    torch.set_num_threads(before)
+def four_threads(set_threads):
+    set_threads(4)
 
 
 @pytest.mark.usefixtures("four_threads")

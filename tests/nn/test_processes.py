@@ -14,11 +14,8 @@ SIZE, STEPS, ROWS = 32, 40, 16
 
 
 @pytest.fixture
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
+def two_threads(set_threads):
+    set_threads(2)
 
 
 @pytest.fixture(autouse=True)

@@ -30,14 +30,12 @@ def launches(tiled):
     """Each test has to reach the tiled kernels, and threads share the smallest job."""
     matrix_states._prepared.cache_clear()
     spy = patch.object(TiledLaunch, "forward", autospec=True, side_effect=TiledLaunch.forward)
-    before = torch.get_num_threads()
     with (
         spy as forward,
         patch.object(kernel, "_WORK_PER_THREAD", 1),
         free_cores(2),
     ):
         yield forward
-    torch.set_num_threads(before)
     assert forward.called
 
 
@@ -52,15 +50,15 @@ def delta_case(rows):
 
 
 @pytest.mark.parametrize(("rows", "threads"), [(1, 1), (1, 2), (1, 4), (2, 2), (5, 3)])
-def test_rows_heads_and_columns_are_shared_among_threads(rows, threads, launches):
-    torch.set_num_threads(threads)
+def test_rows_heads_and_columns_are_shared_among_threads(rows, threads, launches, set_threads):
+    set_threads(threads)
     assert_equals_loop(delta_case(rows), reverse=rows == 2)
     launch = launches.call_args.args[0]
     assert launch.partition.members == threads
     assert launch.tiling.splits[0] == (HEADS, 1)
 
 
-def test_small_states_shared_inputs_weights_and_a_norm_across_columns():
+def test_small_states_shared_inputs_weights_and_a_norm_across_columns(set_threads):
     rate, mix = rand(HEADS, scale=0.1), rand(HEADS * VALUES, 5, scale=0.1)
 
     def step(carry, x, static):
@@ -73,7 +71,7 @@ def test_small_states_shared_inputs_weights_and_a_norm_across_columns():
         y = torch.einsum("bhvk,bk->bhv", S, b * static) / (1 + n.square().sum(-1, keepdim=True))
         return (S, n), (F.rms_norm(y, [VALUES]).flatten(1) @ mix, n[..., 0], decay)
 
-    torch.set_num_threads(3)
+    set_threads(3)
     init, xs = (
         (rand(2, HEADS, VALUES, KEYS), rand(2, HEADS, KEYS)),
         (rand(T, 2, HEADS, VALUES), rand(T, 2, HEADS), rand(T, 2, KEYS)),

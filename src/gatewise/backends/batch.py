@@ -62,17 +62,22 @@ class Batch:
         """The rows that reach each step, and a last 0."""
         return self.rows - np.searchsorted(self.lengths[::-1], np.arange(self.steps + 1), side="right")
 
+    @cached_property
+    def starts(self) -> Table:
+        """The row-steps before each step, and last all of them."""
+        return self.sizes.cumsum() - self.sizes
+
     def position(self, steps: Table, rows: Table) -> Table:
         """Where these steps of these ranked rows lie."""
         if len(self.shape) == 1:
-            return (self.sizes.cumsum() - self.sizes)[steps] + rows
+            return self.starts[steps] + rows
         return steps * self.strides[0] + self.order[rows] * self.strides[1]
 
     @cached_property
     def grid(self) -> tuple[Table, Table]:
         """The step and the ranked row of each row-step, step by step."""
         steps = np.repeat(np.arange(self.steps), self.sizes[:-1])
-        return steps, np.arange(self.row_steps) - (self.sizes.cumsum() - self.sizes)[steps]
+        return steps, np.arange(self.row_steps) - self.starts[steps]
 
     def positions(self, *, reverse: bool = False) -> Table:
         """Where the row-steps of `grid` lie. In reverse, each row starts from its own last step."""

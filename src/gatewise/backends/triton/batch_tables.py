@@ -19,7 +19,7 @@ class BatchTables:
             len(reverse),
         )
         sizes, lengths, order = (np.asarray(table) for table in (batch.sizes, batch.lengths, batch.order))
-        starts = sizes.cumsum() - sizes
+        starts = batch.starts
         # The first row-step and the number of rows of each step.
         self.steps: list[tuple[int, int]] = list(zip(starts.tolist(), sizes[:-1].tolist(), strict=False))
         step, row = batch.grid

@@ -123,7 +123,7 @@ class Resizer:
 
     Other leaves turn out to have the axis where they meet it. `rename(leaf, stride, shape)` makes each new
     leaf. With `sums`, the axis may be reduced. Where the axis cannot be followed into a part of the graph
-    that does not depend on the seeds, `cut` may make a leaf of that part.
+    that does not depend on the seeds, `cut` makes a leaf of that part.
     """
 
     def __init__(
@@ -135,7 +135,7 @@ class Resizer:
         rename: Callable[[Node, Stride, Shape], Node] | None = None,
         *,
         sums: bool = False,
-        cut: Callable[[Node], bool] | None = None,
+        cut: bool = False,
     ) -> None:
         self.size, self.new_size, self.sums, self.cut = size, new_size, sums, cut
         self.rename = rename or (lambda node, stride, shape: leaf(node.op, node.name, shape))
@@ -184,14 +184,13 @@ class Resizer:
         return views.reshape(self.leaves[node, stride], shape)
 
     def _free_or_cut(self, node: Node, stride: Stride) -> Node:
-        if self.cut is None or node.op in (Op.VIEW, Op.CONSTANT):
+        if not self.cut or node.op in (Op.VIEW, Op.CONSTANT):
             return self._free(node, stride)
-        if not self.cut(node):
-            known = dict(self.built), dict(self.leaves)
-            try:
-                return self._free(node, stride)
-            except AxisError:
-                self.built, self.leaves = known
+        known = dict(self.built), dict(self.leaves)
+        try:
+            return self._free(node, stride)
+        except AxisError:
+            self.built, self.leaves = known
         return self._leaf(node, stride)
 
     def _free(self, node: Node, stride: Stride) -> Node:

@@ -65,7 +65,7 @@ def follow(step: Step, state: Node, axis: Axis, new_size: int) -> tuple[Resizer,
         )
 
     while True:
-        resizer = Resizer(step.states + step.roots, seeds, axis.size, new_size, rename, cut=lambda _: False)
+        resizer = Resizer(step.states + step.roots, seeds, axis.size, new_size, rename, cut=True)
         pairs = [*resizer.leaves, *zip(step.states, map(resizer.strides.get, step.updates), strict=True)]
         found = {node: stride for node, stride in pairs if stride and node.op is Op.STATE}
         if found.keys() <= seeds.keys():

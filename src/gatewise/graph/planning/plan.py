@@ -155,12 +155,6 @@ def _in_one_phase(writes: Sequence[Write]) -> Schedule:
     return schedule(writes, {write.target: Phase.BEFORE for write in writes})
 
 
-def plan_replay(step: Step, saved: tuple[Node, ...]) -> Plan:
-    """Only the states, again, from `saved`."""
-    writes = _Legaliser(_from_saved(saved), routines=True).writes(_targets(Op.NEXT_STATE, step.updates))
-    return Plan(step, schedule(writes, _state_phases(step, [step.states])), saved)
-
-
 def plan_backward(
     step: Step, saved: tuple[Node, ...], wanted: Sequence[Node], added: Iterable[Node] = ()
 ) -> Plan:

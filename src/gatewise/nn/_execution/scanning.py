@@ -12,7 +12,7 @@ from gatewise.capture.scan.cache import Captured, Loop, capture
 from gatewise.capture.scan.tracing import Role, TracedStep
 from gatewise.capture.torch.draws import draw_steps
 from gatewise.capture.torch.tracer import is_tracing, kind_of, tensors_in
-from gatewise.compat import has_storage, hint_of, is_placeholder, is_vmapped, pytree, untraced
+from gatewise.compat import has_storage, hint_of, is_placeholder, pytree, untraced
 from gatewise.graph.cell import user_line
 from gatewise.graph.node import walk
 from gatewise.graph.ops import Op
@@ -263,7 +263,7 @@ def _run(
 def _batch(x: Tensor, tensors: Sequence[Tensor], options: ScanOptions) -> tuple[Any, Tensor | None]:
     """Also flags for the real steps, if the batch has to run over its padding."""
     lengths, is_deferred = options.lengths, is_tracing() or any(map(is_placeholder, tensors))
-    if not (is_deferred or is_vmapped(lengths) or lengths is not None):
+    if lengths is None and not is_deferred:
         return Batch.dense((x.shape[0], x.shape[1]), False), None
     frames = x.new_empty(x.shape[0], x.shape[1], 0)
     sequences = Sequences(frames, lengths, False, "scan", defer=not options.backend)

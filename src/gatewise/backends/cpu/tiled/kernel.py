@@ -51,9 +51,7 @@ class Partition:
                 break
         self.bounds = bounds * unit
         is_packed = len(batch.shape) == 1
-        self.times = (
-            batch.sizes.cumsum() - batch.sizes if is_packed else np.arange(batch.steps, dtype=np.int64)
-        )
+        self.times = batch.starts if is_packed else np.arange(batch.steps, dtype=np.int64)
         self.rows = np.stack(
             [batch.order, np.arange(batch.rows) if is_packed else batch.order, batch.lengths], 1
         )
